@@ -4,14 +4,18 @@ BIN := $(VENV)/bin
 SUPPORTED := import platform, sys; sys.exit(not ((3, 10) <= sys.version_info[:2] <= (3, 11) and (sys.platform, platform.machine()) == ("linux", "x86_64")))
 PYTHON ?= $(shell for python in python3 python3.11 python3.10 $(BIN)/python; do \
 	$$python -c '$(SUPPORTED)' 2>/dev/null && echo $$python && exit; done; echo python3)
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test lint install wheel supported
+.PHONY: run test test-slow lint install wheel supported
 
 run: install
 	$(BIN)/python -m experiments.emnist --output_dir=runs/digits
 
 test: install
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check .

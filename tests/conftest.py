@@ -10,7 +10,11 @@ start_tensorflow()
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m reads the marks.
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if "stock" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
     # Each process takes whole files. With the short ones last, both finish together.
     items.sort(key=lambda item: item.path.parent.name in ("data", "models", "slicing"))
 
