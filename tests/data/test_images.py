@@ -150,19 +150,25 @@ def test_missing_damaged_and_oversized_archives(tmp_path, refused, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "option", [{"label_column": "y"}, {"decimal": ","}, {"scale_features": False}]
+    "option",
+    [
+        {"infinite_as_missing": True},
+        {"label_column": "y"},
+        {"decimal": ","},
+        {"scale_features": False},
+    ],
 )
 def test_table_options_do_not_apply_to_images(option, refused):
     with refused(*option, "does not apply"):
         data.load("digits", **option)
 
 
-def write_idx(folder, suffix=""):
-    for split, rows in (("train", ~IS_TEST), ("t10k", IS_TEST)):
-        for name, magic, array in (("images-idx3", 2051, DARK), ("labels-idx1", 2049, LABELS)):
+def write_idx(folder, suffix="", prefix="", images=DARK, labels=LABELS):
+    for split, rows in (("train", ~IS_TEST), ("test" if prefix else "t10k", IS_TEST)):
+        for name, magic, array in (("images-idx3", 2051, images), ("labels-idx1", 2049, labels)):
             part = array[rows].astype(np.uint8)
             content = struct.pack(f">{part.ndim + 1}I", magic, *part.shape) + part.tobytes()
-            path = folder / f"{split}-{name}-ubyte{suffix}"
+            path = folder / f"{prefix}{split}-{name}-ubyte{suffix}"
             path.write_bytes(gzip.compress(content) if suffix else content)
 
 
@@ -178,6 +184,60 @@ def test_idx_files(tmp_path, suffix, refused):
         data.load(tmp_path)
     path.unlink()
     with refused("lacks t10k-images"):
+        data.load(tmp_path)
+
+
+def write_emnist(folder, name, labels):
+    write_idx(folder, ".gz", f"emnist-{name}-", DARK.transpose(0, 2, 1), np.array(labels))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "labels", "characters"),
+    [
+        ("byclass", 62, [0, 9, 10, 35, 36, 38, 61, 1, 2], "09AZacz12"),
+        ("bymerge", 47, [0, 9, 10, 35, 36, 38, 46, 1, 2], "09AZadt12"),
+        ("balanced", 47, [0, 9, 37, 39, 40, 41, 42, 43, 44], "09befghnq"),
+        ("letters", 26, [1, 2, 3, 9, 10, 26, 1, 1, 2], "ABCIJZAAB"),
+        ("digits", 10, range(9), "012345678"),
+        ("mnist", 10, range(9), "012345678"),
+    ],
+)
+def test_nists_emnist_is_upright_and_named(tmp_path, name, classes, labels, characters):
+    federated = data.load(write_emnist(tmp_path, name, [*labels, 1, 2, 3]), num_clients=1)
+    x, y = federated.train.arrays(0)
+    np.testing.assert_allclose(x[..., 0], DARK[:9] / 255, atol=1e-7)
+    np.testing.assert_allclose(federated.test.arrays(1)[0][..., 0], DARK[9:] / 255, atol=1e-7)
+    assert "".join(federated.class_names[label] for label in y) == characters
+    assert federated.num_classes == classes
+
+
+def test_other_idx_files_with_a_prefix_are_not_transposed(tmp_path):
+    write_idx(tmp_path, prefix="femnist-digits-")
+    x, _ = data.load(tmp_path, num_clients=1).train.arrays(0)
+    np.testing.assert_allclose(x[..., 0], DARK[:9] / 255, atol=1e-7)
+
+
+@pytest.mark.parametrize("name", ["balanced", "byclass"])
+def test_only_digits_of_nists_emnist(tmp_path, name):
+    federated = data.load(write_emnist(tmp_path, name, LABELS), only_digits=True, num_clients=1)
+    assert federated.class_names == tuple("0123456789")
+    assert federated.train.arrays(0)[1].tolist() == [0, 1, 2, 1, 0, 3, 4]
+
+
+def test_letters_have_no_digits(tmp_path, refused):
+    with refused("only_digits does not apply", "not digits"):
+        data.load(write_emnist(tmp_path, "letters", LABELS + 1), only_digits=True)
+    with refused("only_digits does not apply", "do not count from 0"):
+        data.load(save(tmp_path, label=LABELS + 1), only_digits=True)
+
+
+def test_emnist_files_that_are_not_one_of_nists_sets(tmp_path, refused):
+    with refused("example 0", "from 1 to 26"):
+        data.load(write_emnist(tmp_path, "letters", LABELS))
+    for path in tmp_path.glob("*-test-*"):
+        path.rename(path.with_name(path.name.replace("letters", "balanced")))
+    with refused("emnist-balanced-test", "one data set"):
         data.load(tmp_path)
 
 
@@ -286,6 +346,7 @@ def test_emnist_offline_says_what_to_do(offline_cache, refused):
     assert not offline_cache.exists()
 
 
+@pytest.mark.slow
 def test_real_mnist_and_leaf(shared_data):
     mnist = data.load(shared_data / "mnist", partition="shards")
     assert [mnist.train.size(id) for id in mnist.train.ids] == [600] * 100
@@ -300,6 +361,7 @@ def test_real_mnist_and_leaf(shared_data):
     assert test.arrays(3)[1].tolist() == expected["y"]
 
 
+@pytest.mark.slow
 def test_all_of_femnist_needs_little_more_than_its_pixels_and_no_tensorflow(shared_data):
     script = """
 import json, sys, tracemalloc

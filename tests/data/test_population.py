@@ -104,7 +104,7 @@ def test_chunks_of_large_examples_fit_the_stock_runtime():
     assert max(sizes) <= 50
 
 
-@pytest.mark.parametrize("runtime", ["local", "stock"])
+@pytest.mark.parametrize("runtime", ["local", pytest.param("stock", marks=pytest.mark.slow)])
 def test_datasets_reach_tff_computations(runtime, request):
     request.getfixturevalue(runtime)
     federated = numbered()

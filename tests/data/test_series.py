@@ -187,6 +187,27 @@ def test_bad_series_are_named(tmp_path, refused):
         data.load_series(frame.assign(b=np.nan), window=4, feature_columns=["a", "b"])
 
 
+def test_infinite_readings_can_be_read_as_missing(refused):
+    frame = station(100, 0, gaps=True)
+    with refused("is infinite", "infinite_as_missing"):
+        data.load_series(frame.fillna(np.inf), window=4)
+    series = data.load_series(frame.fillna(np.inf), window=4, infinite_as_missing=True)
+    expected = data.load_series(frame, window=4)
+    assert series.fingerprint() == expected.fingerprint()
+    assert series.settings == {**expected.settings, "infinite_as_missing": True}
+
+
+def test_joined_files_and_a_repeated_name_among_unused_columns(tmp_path, refused):
+    frame = station(100, 0)
+    wider = pd.concat([frame, *(pd.DataFrame({"flag": [word] * 100}) for word in "xy")], axis=1)
+    path = tmp_path / "joined.csv"
+    path.write_text(wider[:40].to_csv(index=False) + wider[40:].to_csv(index=False))
+    expected = data.load_series(frame, window=4).fingerprint()
+    assert data.load_series(path, window=4).fingerprint() == expected
+    with refused("two columns are named 'a'"):
+        data.load_series(frame.rename(columns={"b": "a"}), window=4)
+
+
 def test_a_real_station(shared_data):
     path = shared_data / "air_quality" / "Dongsi.csv.gz"
     series = data.load_series(path)

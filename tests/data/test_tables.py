@@ -84,6 +84,11 @@ SAVED = {
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "pandas index": text_of([[i, *row] for i, row in enumerate(ROWS)], ["", *HEADER]),
     "decomposed accent": CLEAN.replace("é", "e\u0301", 1),
+    "joined files": text_of(ROWS[:5]) + text_of(ROWS[5:]),
+    "joined with marks": "".join(
+        "\ufeff" + text_of(rows, cell=lambda cell: f'"{cell}"') for rows in (ROWS[:5], ROWS[5:])
+    ),
+    "a column copied": with_columns(load=[row[2] for row in ROWS]),
     "total": CLEAN + "Total,1,2,\n",
 }
 
@@ -175,10 +180,17 @@ def test_default_features_are_numbers_and_categories(load):
         (changed(3, 3, '"cat'), {}, ["line 5", "quotes"]),
         (changed(3, 1, "about 3"), {}, ["line 5", "'mean temp'", "'about 3'"]),
         (changed(3, 1, "1_0"), {}, ["line 5", "'1_0'"]),
-        (changed(3, 1, "inf"), {}, ["line 5", "infinite"]),
+        (changed(3, 1, "inf"), {}, ["line 5", "infinite", "infinite_as_missing"]),
+        (changed(3, 1, "\u221e"), {}, ["line 5", "is infinite"]),
+        (changed(3, 1, "1e39"), {"infinite_as_missing": True}, ["line 5", "beyond float32"]),
+        (changed(3, 1, "n.d."), {}, ["line 5", "is not a number;"]),
+        (CLEAN + text_of(header=HEADER[::-1]), {}, ["line 14", "second header"]),
+        (CLEAN + with_columns(more=range(12)), {}, ["line 14", "second header"]),
+        (with_columns(kind=["a", "b"] * 6), {}, ["two columns are named 'kind'"]),
+        (with_columns(site=["a", "b"] * 6), {}, ["two columns are named 'site'"]),
         (changed(3, 1, '"3,5"'), {}, ["line 5", "line 2", "one decimal mark"]),
         (changed(3, 3, "Cat"), {}, ["line 5", "'Cat'"]),
-        (CLEAN, {"label_column": "load"}, ["line 2", "'load'", "1200.5"]),
+        (CLEAN, {"label_column": "load"}, ["line 2", "'load'", "1200.5", "regression target"]),
         (CLEAN, {"label_column": None}, ["label_column", "'kind'"]),
         (CLEAN, {"client_column": "place"}, ["'place'", "client_column", "'site'"]),
         (CLEAN, {"background": 0}, ["background does not apply"]),
@@ -193,6 +205,42 @@ def test_default_features_are_numbers_and_categories(load):
 def test_bad_tables_are_named(load, refused, text, options, fragments):
     with refused("table.csv", *fragments):
         load(text, **options)
+
+
+def test_a_repeated_header_is_called_that(load):
+    (note,) = load(SAVED["joined files"]).notes
+    assert "repeated header" in note and "line 7" in note
+
+
+def test_a_repeated_name_among_unused_columns_does_no_harm(load):
+    twice = with_columns(load=range(12))
+    frame = pd.DataFrame([[*row, i] for i, row in enumerate(ROWS)], columns=[*HEADER, "load"])
+    options = {"feature_columns": ["mean temp"]}
+    expected = load(CLEAN, **options).fingerprint()
+    assert load(twice, **options).fingerprint() == expected
+    assert data.from_frame(frame, **OPTIONS, **options).fingerprint() == expected
+    remarks = with_columns(remark=list("abcdefghijkl"), other=list("mnopqrstuvwx"))
+    assert load(remarks.replace("other", "remark")).fingerprint() == load(CLEAN).fingerprint()
+
+
+@pytest.mark.parametrize("separator", [",", ";"])
+@pytest.mark.parametrize("spelling", ["inf", "-Infinity", "+INF", "\u221e", "1e999"])
+def test_infinite_cells_can_be_read_as_missing(load, spelling, separator):
+    def table(gap):
+        rows = [[*row[:2], gap if i % 3 else row[2], row[3]] for i, row in enumerate(ROWS)]
+        text = text_of(rows, separator=separator)
+        return text.replace(".", ",") if separator == ";" else text
+
+    federated = load(table(spelling), infinite_as_missing=True)
+    assert federated.fingerprint() == load(table("")).fingerprint()
+    assert federated.imputed and federated.settings["infinite_as_missing"] is True
+    assert "infinite_as_missing" not in load(CLEAN, infinite_as_missing=False).settings
+
+
+def test_infinite_as_missing_leaves_words_alone(load):
+    text = with_columns(unit=["INF", "CAV"] * 6).replace("cat", "inf")
+    federated = load(text, infinite_as_missing=True)
+    assert "inf" in federated.class_names and "unit=INF" in federated.feature_names
 
 
 def test_labels_that_mix_numbers_and_words(load, refused):

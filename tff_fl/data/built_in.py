@@ -1,7 +1,6 @@
 """The two sources that have a name instead of a path."""
 
 import http.client
-import string
 import urllib.error
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from tff_fl.data.checks import first_line
+from tff_fl.data.idx import EMNIST_CLASSES
 from tff_fl.data.images import compact, join_compacted
 from tff_fl.data.pool import Pool
-
-_EMNIST_CLASSES = string.digits + string.ascii_uppercase + string.ascii_lowercase
 
 
 def read_digits() -> Pool:
@@ -54,7 +52,7 @@ def read_emnist(only_digits: bool) -> Pool:
     pool = Pool(str(cache), join_compacted(pixels), np.concatenate(labels))
     pool.assign_clients(np.array(names, object).repeat(sizes))
     pool.mark_test(np.repeat(marks, sizes))
-    pool.classify(list(_EMNIST_CLASSES[: 10 if only_digits else None]))
+    pool.classify(list(EMNIST_CLASSES["digits" if only_digits else "byclass"]))
     return pool
 
 

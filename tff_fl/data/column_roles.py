@@ -23,7 +23,7 @@ def find_or_default(table: Table, option: str, given: str | None, *usual: str) -
     found = table.matching(*usual)
     if len(found) > 1:
         raise ValueError(f"{table.origin} has {listed(found)}; choose one with {option}.")
-    return found[0] if found else None
+    return table.find(found[0], option) if found else None
 
 
 def find_client_column(table: Table, given: str | None) -> str | None:

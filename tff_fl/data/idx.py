@@ -1,7 +1,8 @@
-"""Reads a folder of MNIST's four IDX files."""
+"""Reads a folder of four IDX files, such as MNIST's or those of one of NIST's EMNIST sets."""
 
 import math
 import re
+import string
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,17 @@ from tff_fl.data.pool import Pool
 
 _NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?$", re.IGNORECASE)
 _MAX_BYTES = 2**30
+_DIGITS_AND_CAPITALS = string.digits + string.ascii_uppercase
+# As in NIST's mapping files. A merged set joins the other small letters to their capitals.
+EMNIST_CLASSES = {
+    "byclass": _DIGITS_AND_CAPITALS + string.ascii_lowercase,
+    "bymerge": _DIGITS_AND_CAPITALS + "abdefghnqrt",
+    "balanced": _DIGITS_AND_CAPITALS + "abdefghnqrt",
+    "letters": string.ascii_uppercase,
+    "digits": string.digits,
+    "mnist": string.digits,
+}
+_EMNIST_NAME = re.compile(rf"emnist[-_]({'|'.join(EMNIST_CLASSES)})[-_]")
 
 
 def has_idx_files(folder: Path) -> bool:
@@ -19,10 +31,18 @@ def has_idx_files(folder: Path) -> bool:
 
 
 def read_idx_folder(folder: Path) -> Pool:
-    train, test = (
-        Pool(str(path), _read(path, 3), _read(_find(folder, f"{split}-labels-idx1-ubyte"), 1))
+    paths = [
+        _find(folder, f"{split}-{kind}-ubyte")
         for split in ("train", "t10k")
-        for path in [_find(folder, f"{split}-images-idx3-ubyte")]
+        for kind in ("images-idx3", "labels-idx1")
+    ]
+    emnist_set, *others = {_emnist_set(path) for path in paths}
+    if others:
+        names = listed(path.name for path in paths)
+        raise ValueError(f"{folder} holds {names}; keep the files of one data set.")
+    train, test = (
+        Pool(str(images), _read(images, 3), _read(labels, 1))
+        for images, labels in (paths[:2], paths[2:])
     )
     if train.x.shape[1:] != test.x.shape[1:]:
         raise ValueError(
@@ -31,8 +51,34 @@ def read_idx_folder(folder: Path) -> Pool:
         )
     pool = Pool(str(folder), np.concatenate([train.x, test.x]), np.concatenate([train.y, test.y]))
     pool.mark_test(np.arange(len(pool.x)) >= len(train.x))
-    pool.classify()
+    if emnist_set is None:
+        pool.classify()
+    else:
+        _undo_nists_conventions(pool, emnist_set)
     return pool
+
+
+def _emnist_set(path: Path) -> str | None:
+    match = _EMNIST_NAME.match(path.name.lower())
+    return match[1] if match else None
+
+
+def _undo_nists_conventions(pool: Pool, emnist_set: str) -> None:
+    pool.x = np.ascontiguousarray(pool.x.transpose(0, 2, 1))
+    pool.notes.append("NIST stores EMNIST's images transposed, so they were turned upright.")
+    classes, first = EMNIST_CLASSES[emnist_set], int(emnist_set == "letters")
+    is_foreign = (pool.y < first) | (pool.y >= first + len(classes))
+    if is_foreign.any():
+        row = int(is_foreign.argmax())
+        raise ValueError(
+            f"{pool.where(row)}: the label is {pool.y[row]}, but those of emnist-{emnist_set} run "
+            f"from {first} to {first + len(classes) - 1}; download the files again, or, if they "
+            "are not NIST's own, take 'emnist' out of their names."
+        )
+    if first:
+        pool.y = pool.y - first
+        pool.notes.append("The letters' labels 1 to 26 became the classes 0 to 25, A to Z.")
+    pool.classify(list(classes))
 
 
 def _find(folder: Path, usual_name: str) -> Path:

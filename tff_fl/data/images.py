@@ -8,6 +8,7 @@ from tff_fl.data.checks import refuse_given
 from tff_fl.data.pool import Pool
 
 _SAMPLE_SIZE = 1000
+_LETTERS = 26
 
 
 def prepare_images(
@@ -88,4 +89,7 @@ def _keep_digits(pool: Pool) -> None:
     pool.kept = np.flatnonzero(pool.y < 10)
     if names != tuple("0123456789"[: len(names)]) or not len(pool.kept):
         refuse_given(f"{pool.origin}, whose first classes are not digits", only_digits=True)
+    # Letters are often numbered 1 to 26, and SVHN's digit 0 is its class 10.
+    if pool.y.min() > 0 and 10 <= pool.y.max() <= _LETTERS:
+        refuse_given(f"{pool.origin}, whose classes do not count from 0", only_digits=True)
     pool.class_names = names

@@ -1,6 +1,6 @@
 """A table with a label per row -> examples for classification."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,19 +9,20 @@ from tff_fl.data import column_roles, numeric
 from tff_fl.data.checks import listed
 from tff_fl.data.dealing import Dealing, deal
 from tff_fl.data.federated_data import FederatedData
-from tff_fl.data.labels import encode_labels
+from tff_fl.data.labels import encode_labels, warn_of_measurements
 from tff_fl.data.names import lookalike_notes, number_names
 from tff_fl.data.partitions import group_rows
 from tff_fl.data.pool import Pool
 from tff_fl.data.table import Table
-from tff_fl.data.timestamps import holds_dates
+from tff_fl.data.timestamps import SERIAL_DATES, holds_dates
 
 _MOST_CATEGORIES = 100
-_EARLIEST_SERIAL_DATE = 25569  # How a spreadsheet stores 1 January 1970.
 _TEST_MARKS = {
     "is_test": {"true": True, "1": True, "false": False, "0": False},
     "split": {"test": True, "train": False},
 }
+
+_NumberReader = Callable[[list[str]], dict[str, np.ndarray]]
 
 
 def from_frame(
@@ -36,6 +37,7 @@ def from_frame(
     validation_fraction: float = 0.0,
     scale_features: bool = True,
     decimal: str | None = None,
+    infinite_as_missing: bool = False,
     seed: int = 0,
 ) -> FederatedData:
     """Makes clients of a pandas frame, as `load` does of a CSV."""
@@ -43,7 +45,8 @@ def from_frame(
         partition, num_clients, dirichlet_alpha, validation_fraction, scale_features, seed
     )
     table = Table.of_frame(frame)
-    return deal(pool_table(table, client_column, label_column, feature_columns, decimal), options)
+    columns = client_column, label_column, feature_columns
+    return deal(pool_table(table, *columns, decimal, infinite_as_missing), options)
 
 
 def pool_table(
@@ -52,6 +55,7 @@ def pool_table(
     label_column: str | None,
     feature_columns: Sequence[str] | None,
     decimal: str | None,
+    infinite_as_missing: bool,
 ) -> Pool:
     numeric.check_decimal(decimal)
     client = column_roles.find_client_column(table, client_column)
@@ -68,11 +72,12 @@ def pool_table(
     if client is not None:
         table = table.without(table.is_blank(client), f"without a client in {client!r}")
 
-    notes = list(table.notes)
+    notes = table.all_notes()
     labels = table.cells(label).by_row()
     if not has_text_labels:
         labels = numeric.read_numbers(table, [label], decimal)[:, 0]
     y, class_names = encode_labels(labels, lambda row: table.where(row, label), notes)
+    warn_of_measurements(f"{table.origin}: the label column {label!r}", y, class_names, notes)
 
     owners = np.zeros(len(table), np.int64)
     client_names: tuple[str, ...] = ()
@@ -81,21 +86,25 @@ def pool_table(
         notes += lookalike_notes("clients", client_names)
     split, is_test = _read_split(table, [client, label])
 
+    def read_numbers(names: list[str]) -> dict[str, np.ndarray]:
+        numbers = numeric.read_numbers(table, names, decimal, bool(infinite_as_missing))
+        return dict(zip(names, numbers.T, strict=True))
+
     taken = [client, label, split]
     chosen = column_roles.as_names(feature_columns)
     if chosen is None:
         groups = group_rows(np.arange(len(table)), owners, owners.max() + 1)
-        columns = _default_features(table, taken, groups, decimal, notes)
-    else:
-        columns = table.find_all(chosen, "feature_columns")
-        column_roles.refuse_overlap("feature_columns", columns, taken)
-    x, feature_names = _encode_features(table, columns, decimal, notes)
+        chosen = _default_features(table, taken, groups, read_numbers, notes)
+    columns = table.find_all(chosen, "feature_columns")
+    column_roles.refuse_overlap("feature_columns", columns, taken)
+    x, feature_names = _encode_features(table, columns, read_numbers, notes)
 
     settings = {
         "client_column": client,
         "label_column": label,
         "feature_columns": tuple(columns),
         "decimal": decimal,
+        "infinite_as_missing": bool(infinite_as_missing) or None,
     }
     return Pool(
         table.origin,
@@ -134,7 +143,7 @@ def _read_split(table: Table, taken: list[str | None]) -> tuple[str | None, np.n
                     f"{table.where(cells.first_row(position), name)}: {cells.texts[position]!r} is "
                     f"none of {listed(meanings)}; correct it, or rename the column."
                 )
-            return name, np.array(marks)[cells.codes]
+            return table.find(name, "the test split"), np.array(marks)[cells.codes]
     return None, None
 
 
@@ -142,21 +151,20 @@ def _default_features(
     table: Table,
     taken: list[str | None],
     groups: list[np.ndarray],
-    decimal: str | None,
+    read_numbers: _NumberReader,
     notes: list[str],
 ) -> list[str]:
     kinds = {name: numeric.column_kind(table, name) for name in table.columns if name not in taken}
-    numbers = [name for name, kind in kinds.items() if kind == "numbers"]
-    values = dict(zip(numbers, numeric.read_numbers(table, numbers, decimal).T, strict=True))
+    values = read_numbers([name for name, kind in kinds.items() if kind == "numbers"])
     clocks = table.matching("date", "datetime", "timestamp", "time")
     reasons = {}
     for name, kind in kinds.items():
-        if kind == "empty":
+        if kind == "empty" or (kind == "numbers" and np.isnan(values[name]).all()):
             reasons[name] = "empty"
         elif kind == "numbers":
             if len(kinds) > 1 and column_roles.is_running_number(name, values[name], groups):
                 reasons[name] = "a running number"
-            elif name in clocks and np.nanmin(values[name]) > _EARLIEST_SERIAL_DATE:
+            elif name in clocks and np.nanmin(values[name]) > SERIAL_DATES[0]:
                 reasons[name] = "dates"
         elif holds_dates(table, name):
             reasons[name] = "dates"
@@ -174,11 +182,10 @@ def _default_features(
 
 
 def _encode_features(
-    table: Table, columns: list[str], decimal: str | None, notes: list[str]
+    table: Table, columns: list[str], read_numbers: _NumberReader, notes: list[str]
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """Numbers as they are. A text column becomes one 0-or-1 feature per category."""
-    numbers = [name for name in columns if numeric.column_kind(table, name) != "text"]
-    values = dict(zip(numbers, numeric.read_numbers(table, numbers, decimal).T, strict=True))
+    values = read_numbers([name for name in columns if numeric.column_kind(table, name) != "text"])
     names, blocks = [], []
     for column in columns:
         if column in values:

@@ -1,5 +1,6 @@
 """Labels as people store them -> int32 class indices and class names."""
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,6 +10,10 @@ from tff_fl.data.checks import listed
 from tff_fl.data.names import as_text, find_lookalikes, number_names
 
 _LARGEST_SPARSE_INDEX = 1000
+_FEW_CLASSES = 20
+_MANY_CLASSES = 100
+_AMOUNT = r"^[^\w-]*(-?\d+(?:[.,]\d+)?)\s*\D{0,6}$"  # 12, <5, $3.50 or 70 kg.
+_REGRESSION = "to predict a quantity, call from_arrays with task='regression'"
 
 
 def encode_labels(
@@ -55,6 +60,48 @@ def check_indices(values: np.ndarray, where: Callable[[int], str], noun: str) ->
         )
 
 
+def warn_of_measurements(
+    subject: str,
+    indices: np.ndarray,
+    names: Sequence[str],
+    notes: list[str],
+    *,
+    has_rows: bool = True,
+) -> None:
+    """Classes count up from 0 or 1 and have several examples each. Measurements seldom do.
+
+    Rows of features seldom have many classes at all. Images do, and rare ones in a small sample.
+    """
+    counts = np.bincount(indices)
+    used = pd.Series(names[: len(counts)])[counts > 0]
+    amounts = used.str.extract(_AMOUNT, expand=False).dropna().str.replace(",", ".").astype(float)
+    if len(amounts) <= max(_FEW_CLASSES if has_rows else _MANY_CLASSES, len(used) / 2):
+        return
+    is_counted = amounts.min() in (0, 1) and amounts.isin(range(int(1.1 * len(used)))).all()
+    has_rare_values = np.sum(counts == 1) >= len(used) / 20
+    if is_counted and not has_rare_values and not (has_rows and len(used) > _MANY_CLASSES):
+        return
+    notes.append("The labels look like a regression target, but are taken as classes.")
+    warnings.warn(
+        f"{subject} looks like a regression target: it has {len(used)} different values, from "
+        f"{amounts.min():g} to {amounts.max():g}, and each becomes a class of its own. Check that "
+        f"it is the label; {_REGRESSION}.",
+        stacklevel=2,
+    )
+
+
+def _refuse_measurements(labels: np.ndarray, where: Callable[[int], str]) -> None:
+    distinct = np.unique(labels[np.isfinite(labels)]).astype(np.float64)
+    is_no_class = (distinct < 0) | (distinct % 1 != 0)
+    # A single odd value is a slip or a code for "unknown", which `check_indices` points out.
+    if is_no_class.sum() > 1:
+        row = int(np.isin(labels, distinct[is_no_class]).argmax())
+        raise ValueError(
+            f"{where(row)}: the label {labels[row]:g} is no class number, and the labels look like "
+            f"a regression target; number classes 0, 1, 2 and so on, or, {_REGRESSION}."
+        )
+
+
 def _from_one_hot(labels: np.ndarray, where: Callable[[int], str]) -> np.ndarray:
     is_one_hot = ((labels == 1).sum(axis=1) == 1) & ((labels != 0).sum(axis=1) == 1)
     if not is_one_hot.all():
@@ -68,6 +115,7 @@ def _from_one_hot(labels: np.ndarray, where: Callable[[int], str]) -> np.ndarray
 def _from_numbers(
     labels: np.ndarray, where: Callable[[int], str], notes: list[str], names: tuple[str, ...] | None
 ) -> tuple[np.ndarray, tuple[str, ...]]:
+    _refuse_measurements(labels, where)
     check_indices(labels, where, "label")
     largest = int(labels.max())
     if names is not None:
@@ -87,8 +135,10 @@ def _from_numbers(
             "and numbered from 0."
         )
         return positions, tuple(str(int(label)) for label in distinct)
-    if unused := largest + 1 - len(distinct):
-        notes.append(f"Classes among 0 to {largest} that have no example: {unused}.")
+    if unused := np.setdiff1d(np.arange(largest + 1), distinct).tolist():
+        shown = listed(unused, 10).replace("'", "")
+        which = f"class {shown} has" if len(unused) == 1 else f"classes {shown} have"
+        notes.append(f"The labels number the classes 0 to {largest}, and {which} no example.")
     return labels, tuple(map(str, range(largest + 1)))
 
 

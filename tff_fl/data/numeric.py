@@ -14,6 +14,7 @@ MISSING = frozenset(
 # The typographic minus and dash, the full-width point, three fixed spaces, the Swiss apostrophe.
 _PLAIN_SIGNS = str.maketrans("\u2212\u2013\uff0e\u00a0\u202f\u2009\u2019", "--.   '")
 _ACCOUNTANTS_MINUS = re.compile(r"\(([\d.,' ]+)\)|([\d.,' ]+)-")
+_INFINITY = re.compile(r"[+-]?(inf|infinity|\u221e|1[.,]#inf0*)", re.IGNORECASE)
 _SPELLINGS = {
     mark: re.compile(
         rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{other} ']\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
@@ -50,21 +51,33 @@ def column_kind(table: Table, name: str) -> str:
     if not len(filled):
         return "empty"
     sample, counts = np.unique(filled[:: max(1, len(filled) // 1000)], return_counts=True)
-    share = np.average([is_number(texts[code]) for code in sample], weights=counts)
-    return "numbers" if share >= 0.5 else "text"
+    numbers = counts[[is_number(texts[code]) for code in sample]].sum()
+    infinite = counts[[bool(_INFINITY.fullmatch(_plain(texts[code]))) for code in sample]].sum()
+    return "numbers" if numbers and numbers + infinite >= counts.sum() / 2 else "text"
 
 
-def read_numbers(table: Table, names: Sequence[str], decimal: str | None) -> np.ndarray:
-    """These columns as float64 `[rows, columns]`, NaN where a value is missing."""
+def read_numbers(
+    table: Table, names: Sequence[str], decimal: str | None, infinite_as_missing: bool | None = None
+) -> np.ndarray:
+    """These columns as float64 `[rows, columns]`, NaN where a value is missing.
+
+    `infinite_as_missing` is None for the columns that the option does not reach, such as labels.
+    """
     mark = decimal or _find_decimal_mark(table, names)
     numbers = np.empty((len(table), len(names)))
     for index, name in enumerate(names):
         numbers[:, index] = _read_column(table, name, mark)
+        if infinite_as_missing:
+            numbers[np.isinf(numbers[:, index]), index] = np.nan
         is_huge = np.abs(numbers[:, index]) > np.finfo(np.float32).max
         if is_huge.any():
+            row = int(is_huge.argmax())
+            is_infinite = np.isinf(numbers[row, index])
+            has_option = is_infinite and infinite_as_missing is not None
             raise ValueError(
-                f"{table.where(int(is_huge.argmax()), name)}: the value is infinite or beyond "
-                "float32; correct it, or empty the cell."
+                f"{table.where(row, name)}: the value is "
+                f"{'infinite' if is_infinite else 'beyond float32'}; correct it, or "
+                f"{'set infinite_as_missing' if has_option else 'empty the cell'}."
             )
     return numbers
 
@@ -85,10 +98,13 @@ def _read_column(table: Table, name: str, mark: str) -> np.ndarray:
     for position, text in enumerate(cells.texts):
         if _SPELLINGS[mark].fullmatch(plain := _plain(text)):
             values[position] = float(plain.translate(ungrouped))
+        elif _INFINITY.fullmatch(plain):
+            values[position] = np.inf
         elif text.lower() not in MISSING:
+            with_mark = f" with the decimal mark {mark!r}" if is_number(text) else ""
             raise ValueError(
-                f"{table.where(cells.first_row(position), name)}: {text[:60]!r} is not a number "
-                f"with the decimal mark {mark!r}; correct it, empty the cell, or use other columns."
+                f"{table.where(cells.first_row(position), name)}: {text[:60]!r} is not a number"
+                f"{with_mark}; correct it, empty the cell, or use other columns."
             )
     return values[cells.codes]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tff_fl.data.labels import encode_labels
+from tff_fl.data.labels import encode_labels, warn_of_measurements
 from tff_fl.data.names import number_names
 
 
@@ -47,6 +47,9 @@ class Pool:
 
     def classify(self, class_names: Sequence[str] | None = None) -> None:
         self.y, self.class_names = encode_labels(self.y, self.where, self.notes, class_names)
+        if class_names is None:
+            subject, has_rows = f"{self.origin}: the label", self.x.ndim == 2
+            warn_of_measurements(subject, self.y, self.class_names, self.notes, has_rows=has_rows)
 
     def assign_clients(self, clients: Any) -> None:
         self._check_length("client names", np.shape(clients))

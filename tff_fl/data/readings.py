@@ -23,6 +23,7 @@ class Readings:
     owners: np.ndarray  # Positions in `client_names`.
     client_names: tuple[str, ...]
     times: np.ndarray
+    fingerprinted_times: np.ndarray
     values: np.ndarray  # float64 [rows, columns], NaN where missing.
     columns: list[str]
     features: list[str]
@@ -58,20 +59,23 @@ def gather_readings(
     target_columns: list[str] | None,
     decimal: str | None,
     date_format: str | None,
+    infinite_as_missing: bool,
 ) -> Readings:
     """Columns go by the first table's spelling. Each file has its own separator and marks."""
     numeric.check_decimal(decimal)
     first = named_tables[0][1]
+    time = timestamps.usual_time_columns(first) if time_columns is None else time_columns
+    is_found_aside = time_columns is None and any(name in first.aside for name in time)
+    tables = [table.including([client_column, *time]) for _, table in named_tables]
+    first = tables[0]
     client = column_roles.find_client_column(first, client_column)
-    if time_columns is None:
-        time = timestamps.usual_time_columns(first)
-    else:
+    if time_columns is not None:
         time = first.find_all(time_columns, "time_columns")
     if not time:
         refuse_given(f"{origin}, which has no time column", date_format=date_format)
     taken = [client, *time]
-    tables = [_with_client_and_time(table, client, time) for _, table in named_tables]
-    notes = [note for table in tables for note in table.notes]
+    tables = [_with_client_and_time(table, client, time) for table in tables]
+    notes = [note for table in tables for note in table.all_notes()]
 
     owners, client_names = number_names(
         np.concatenate(
@@ -98,7 +102,12 @@ def gather_readings(
     if not features:
         raise ValueError(f"{origin} has no column of numbers besides the time; add one.")
     values = np.concatenate(
-        [numeric.read_numbers(t, t.find_all(columns, "feature_columns"), decimal) for t in tables]
+        [
+            numeric.read_numbers(
+                table, table.find_all(columns, "feature_columns"), decimal, infinite_as_missing
+            )
+            for table in tables
+        ]
     )
     if feature_columns is None:
         counters = [
@@ -112,28 +121,37 @@ def gather_readings(
             columns, features = ([n for n in ns if n not in counters] for ns in (columns, features))
         notes += column_roles.left_out_notes(reasons)
 
+    steps = np.empty(len(owners))
+    steps[np.concatenate(groups)] = np.concatenate([np.arange(len(rows)) for rows in groups])
     if time:
         times = _read_times(tables, time, date_format, decimal)
         if times.dtype.kind == "f":
             notes.append(f"The times in {time[0]!r} are taken as plain numbers, not as dates.")
+        elif is_found_aside:
+            notes.append(f"The dates in {time[0]!r} are taken as the time.")
     else:
         notes.append("There is no time column, so rows are taken as even steps, in their order.")
-        times = np.empty(len(owners))
-        times[np.concatenate(groups)] = np.concatenate([np.arange(len(rows)) for rows in groups])
+        times = steps
     order = _in_order(tables, owners, times, values, notes)
+    if time_columns is None:
+        _check_unused_dates(tables, time, times, owners, order)
+    # Stored runs know such a series as one without times, so its settings and digest stay so.
+    only_confirms = is_found_aside and np.array_equal(order, np.concatenate(groups))
     settings = {
         "client_column": client,
-        "time_columns": tuple(time) or None,
+        "time_columns": tuple(time) if time and not only_confirms else None,
         "feature_columns": tuple(features),
         "target_columns": tuple(targets or features),
         "decimal": decimal,
         "date_format": date_format,
+        "infinite_as_missing": infinite_as_missing or None,
     }
     return Readings(
         origin,
         owners[order],
         client_names,
         times[order],
+        (steps if only_confirms else times)[order],
         values[order],
         columns,
         features,
@@ -160,7 +178,12 @@ def _numeric_columns(
     numbers, reasons = [], {}
     for name in tables[0].columns:
         if name not in taken:
-            kinds = {numeric.column_kind(t, t.find(name, "feature_columns")) for t in tables}
+            kinds = {
+                numeric.column_kind(
+                    t, name if name in t.columns else t.find(name, "feature_columns")
+                )
+                for t in tables
+            }
             if "numbers" in kinds:
                 numbers.append(name)
             else:
@@ -216,6 +239,29 @@ def _in_order(
     if is_repeat.any():
         notes.append(f"Rows dropped as exact repeats: {is_repeat.sum()}.")
     return order[np.concatenate([[True], ~is_repeat])]
+
+
+def _check_unused_dates(
+    tables: list[Table], time: list[str], times: np.ndarray, owners: np.ndarray, order: np.ndarray
+) -> None:
+    """Refuses an order that nobody asked for, if a column that looks like the time denies it."""
+    starts = np.cumsum([0, *map(len, tables)])
+    for table, start in zip(tables, starts, strict=False):
+        rows = order[(start <= order) & (order < start + len(table))]
+        whole = table.including(table.aside)
+        # Beside a column of dates, another named one may well be a due date or a birthday.
+        for name in table.aside if times.dtype.kind == "M" else whole.columns:
+            if (dates := timestamps.chronology(whole, name)) is None:
+                continue
+            dated = rows[~np.isnan(dates[rows - start])]
+            goes_back = (np.diff(dates[dated - start]) < 0) & (np.diff(owners[dated]) == 0)
+            if goes_back.any():
+                assumed = f"the order of {listed(time)}" if time else "the order of the rows"
+                raise ValueError(
+                    f"{table.where(dated[goes_back.argmax() + 1] - start, name)}: this looks like "
+                    f"a time, but it goes back in {assumed}; set time_columns, or sort each "
+                    "client's rows from the oldest to the newest."
+                )
 
 
 def _where(tables: list[Table], row: int) -> str:

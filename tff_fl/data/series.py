@@ -18,7 +18,7 @@ from tff_fl.data.partitions import group_rows
 from tff_fl.data.population import Population
 from tff_fl.data.readings import Readings, gather_readings, read_tables
 from tff_fl.data.scaling import Scaling, federated_adder, measure_scaling
-from tff_fl.data.table import Table
+from tff_fl.data.table import Table, stand_in_name
 
 _TARGETS = ("next", "horizon", "sequence")
 
@@ -63,6 +63,7 @@ def load_series(
     validation_fraction: float = 0.0,
     decimal: str | None = None,
     date_format: str | None = None,
+    infinite_as_missing: bool = False,
     seed: int = 0,
 ) -> SeriesData:
     """Reads time series for forecasting. The last fifth of each client's rows is for testing.
@@ -73,6 +74,7 @@ def load_series(
       source: A folder with a CSV per client, one CSV or frame, or None for a generated series.
       client_column: By default "client" or "client_id", or else each file is a client.
       time_columns: One column, or several that form a timestamp. By default found by name.
+        A first column without a name is "" or "Unnamed: 0".
       feature_columns: By default the columns of numbers, less running numbers.
       target_columns: By default the features.
       window: How many steps the model sees.
@@ -81,6 +83,7 @@ def load_series(
       validation_fraction: The share of the training clients to hold out.
       decimal: The decimal mark, "." or ",", where the numbers leave that open.
       date_format: A `strptime` format, where the dates leave it open.
+      infinite_as_missing: Reads infinite values as missing, instead of refusing them.
       seed: Decides the validation clients.
     """
     if target not in _TARGETS:
@@ -102,7 +105,12 @@ def load_series(
     time, features, targets = map(as_names, (time_columns, feature_columns, target_columns))
     if source is None:
         origin = "The generated series"
-        refuse_given("the generated series", decimal=decimal, date_format=date_format)
+        refuse_given(
+            "the generated series",
+            decimal=decimal,
+            date_format=date_format,
+            infinite_as_missing=infinite_as_missing or None,
+        )
         tables = [("all", Table.of_frame(generate_series(), origin))]
     elif isinstance(source, pd.DataFrame):
         origin = "The frame"
@@ -111,6 +119,7 @@ def load_series(
         tables = [("all", Table.of_frame(source, origin))]
     else:
         origin = str(source)
+        time = time and [stand_in_name(0) if name == "" else name for name in time]
         expected = [*(as_names(client_column) or ()), *(time or ()), *(features or targets or ())]
         tables = read_tables(Path(source).expanduser(), expected)
     readings = gather_readings(
@@ -122,6 +131,7 @@ def load_series(
         target_columns=targets,
         decimal=decimal,
         date_format=date_format,
+        infinite_as_missing=bool(infinite_as_missing),
     )
     del tables  # Their cells take far more memory than the numbers.
     data = _cut(readings, window, ahead, target == "sequence", validation_fraction, seed)
@@ -195,6 +205,7 @@ def _cut(
         window,
         offsets,
         ahead,
+        readings.fingerprinted_times,
     )
     return SeriesData(
         train=Population(examples, holdings.names, train),

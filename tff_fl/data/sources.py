@@ -32,6 +32,7 @@ def load(
     feature_columns: Sequence[str] | None = None,
     scale_features: bool = True,
     decimal: str | None = None,
+    infinite_as_missing: bool = False,
     seed: int = 0,
 ) -> FederatedData:
     """Reads labelled images or table rows, and deals them to clients.
@@ -52,6 +53,7 @@ def load(
       feature_columns: By default all other columns, less running numbers, dates and free text.
       scale_features: Standardises a table's features by their training mean and deviation.
       decimal: A table's decimal mark, "." or ",", where its numbers leave that open.
+      infinite_as_missing: Reads a table's infinite features as missing, instead of refusing them.
       seed: Decides the test split, the partition and the validation clients.
 
     Raises:
@@ -68,8 +70,8 @@ def load(
         refuse_given(f"the table {source}", only_digits=only_digits or None, background=background)
         named = [client_column, label_column or "label", *(as_names(feature_columns) or ())]
         table = table_file.read_table(path, [name for name in named if name is not None])
-        pool = pool_table(table, client_column, label_column, feature_columns, decimal)
-        return deal(pool, options)
+        columns = client_column, label_column, feature_columns
+        return deal(pool_table(table, *columns, decimal, infinite_as_missing), options)
 
     if source not in ("digits", "emnist") and not path.exists():
         raise FileNotFoundError(f"{path} does not exist; give {_KINDS}.")
@@ -79,6 +81,7 @@ def load(
         label_column=label_column,
         feature_columns=feature_columns,
         decimal=decimal,
+        infinite_as_missing=infinite_as_missing or None,
     )
     if source == "digits":
         pool, blank = built_in.read_digits(), 0

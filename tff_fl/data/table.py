@@ -3,8 +3,8 @@
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -41,6 +41,11 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", tidy(name)).casefold())
 
 
+def stand_in_name(position: int) -> str:
+    """What pandas calls a column without a name."""
+    return f"Unnamed: {position}"
+
+
 @dataclasses.dataclass
 class Table:
     origin: str
@@ -49,17 +54,62 @@ class Table:
     place_noun: str = "line"
     separator: str = ","
     notes: list[str] = dataclasses.field(default_factory=list)
+    # A file's columns without a name, and a frame's index. Only a series' roles reach them.
+    aside: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    # The name in the header, for each column that shares it with one of other content.
+    namesakes: dict[str, str] = dataclasses.field(default_factory=dict)
     _cells: dict[str, Cells] = dataclasses.field(default_factory=dict, init=False)
     _floats: dict[str, np.ndarray | None] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod
+    def of_columns(
+        cls, origin: str, named: Sequence[tuple[str, np.ndarray]], places: np.ndarray, **fields: Any
+    ) -> "Table":
+        """Takes a name twice, which is only a mistake once `find` is asked for it."""
+        table = cls(origin, {}, places, **fields)
+        for number, (name, values) in enumerate(named, 1):
+            if not name and table.place_noun == "line":
+                name = stand_in_name(number - 1)
+                is_taken = any(column_key(other) == column_key(name) for other, _ in named)
+                table.aside[f"{name}.1" if is_taken else name] = values
+            elif name not in table.columns:
+                table.columns[name] = values
+            elif pd.Series(values).equals(pd.Series(table.columns[name])):
+                table.notes.append(f"{origin}: column {number} repeats {name!r}, and is left out.")
+            else:
+                own_name = f"{name} (column {number})"
+                table.columns[own_name] = values
+                table.namesakes |= {name: name, own_name: name}
+        return table
+
+    @classmethod
     def of_frame(cls, frame: pd.DataFrame, origin: str = "The frame") -> "Table":
-        names = [tidy(str(name)) for name in frame.columns]
-        check_distinct(origin, names)
         if frame.empty:
             raise ValueError(f"{origin} has no rows or no columns; check how it was made.")
-        arrays = [column.to_numpy() for _, column in frame.items()]
-        return cls(origin, dict(zip(names, arrays, strict=True)), frame.index.to_numpy(), "row")
+        named = [(tidy(str(name)), column.to_numpy()) for name, column in frame.items()]
+        table = cls.of_columns(origin, named, frame.index.to_numpy(), place_noun="row")
+        for position, name in enumerate(frame.index.names):
+            level = frame.index.get_level_values(position)
+            level = level.to_timestamp() if isinstance(level, pd.PeriodIndex) else level
+            name = stand_in_name(position) if name is None else tidy(str(name))
+            if not table.matching(name):
+                table.aside[name] = level.to_numpy()
+        return table
+
+    def including(self, names: Iterable[str | None]) -> "Table":
+        """With those of the columns set aside that have these names."""
+        keys = {column_key(str(name)) for name in names}
+        wanted = {name: cells for name, cells in self.aside.items() if column_key(name) in keys}
+        if not wanted:
+            return self
+        aside = {name: cells for name, cells in self.aside.items() if name not in wanted}
+        return dataclasses.replace(self, columns=wanted | self.columns, aside=aside)
+
+    def all_notes(self) -> list[str]:
+        if not self.aside or self.place_noun == "row":  # Nobody expects a frame's index to count.
+            return list(self.notes)
+        left_out = f"{self.origin}: columns without a name are left out: {listed(self.aside)}."
+        return [*self.notes, left_out]
 
     def __len__(self) -> int:
         return len(self.places)
@@ -79,6 +129,11 @@ class Table:
             raise ValueError(
                 f"{self.origin} has {'more than one' if found else 'no'} column {name!r}; "
                 f"choose {option} from {listed(found or self.columns, 30)}."
+            )
+        if found[0] in self.namesakes:
+            raise ValueError(
+                f"{self.origin}: two columns are named {self.namesakes[found[0]]!r}, and they "
+                f"differ; rename one, or, if they are features, set feature_columns without them."
             )
         return found[0]
 
@@ -117,6 +172,7 @@ class Table:
         return dataclasses.replace(
             self,
             columns={name: values[~is_dropped] for name, values in self.columns.items()},
+            aside={name: values[~is_dropped] for name, values in self.aside.items()},
             places=self.places[~is_dropped],
             notes=[*self.notes, f"Rows dropped as {reason}: {is_dropped.sum()}, first at {first}."],
         )
@@ -132,9 +188,3 @@ def _as_floats(values: np.ndarray) -> np.ndarray | None:
         return np.fromiter(map(float, map(_USUAL_GAPS.get, cells, cells)), np.float64, len(cells))
     except (TypeError, ValueError):
         return None
-
-
-def check_distinct(where: str, names: Sequence[str]) -> None:
-    repeats = pd.Index(names).duplicated()
-    if repeats.any():
-        raise ValueError(f"{where}: two columns are named {names[repeats.argmax()]!r}; rename one.")

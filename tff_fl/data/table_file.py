@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from tff_fl.data import files
-from tff_fl.data.numeric import is_number
-from tff_fl.data.table import Table, check_distinct, column_key, tidy
+from tff_fl.data.numeric import MISSING, is_number
+from tff_fl.data.table import Table, column_key, tidy
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 _SEPARATORS = "\t;|,"  # The comma comes last: on a tie it is a decimal mark.
@@ -23,7 +23,7 @@ _SAMPLE_ROWS = 200
 _SAMPLE_CHARACTERS = 2**22
 _MOST_SHARED = 100_000
 
-_Row = tuple[int, list[str]]
+_NumberedRow = tuple[int, list[str]]
 
 
 def read_table(path: Path, expected: Sequence[str] = ()) -> Table:
@@ -38,17 +38,18 @@ def read_table(path: Path, expected: Sequence[str] = ()) -> Table:
     position = _find_header(path, sample, expected)
     header_line, header = sample[position]
     names = [tidy(name) for name in header[: _used_width(header)]]
-    check_distinct(f"{path}, line {header_line}", [name for name in names if name])
 
     width = len(names)
     cells: list[str] = []
     shared: dict[str, str] = {}  # Most cells repeat, and one string serves all its repeats.
     lines = []
-    for line, row in itertools.chain(sample[position + 1 :], rows):
+    notes = [f"{path}: the header is on line {header_line}; all above is skipped."] * bool(position)
+    body = itertools.chain(sample[position + 1 :], rows)
+    for line, row in _without_headers(path, body, names, notes):
         if len(row) != width and (len(row) < width or _used_width(row) > width):
             fix = "complete or remove it"
             if len(row) > width:
-                fix = f"put quotes around cells that hold a {separator!r}"
+                fix = f"name every column, or put quotes around cells that hold a {separator!r}"
             raise ValueError(
                 f"{path}, line {line}: the row {separator.join(row)[:40]!r} fills {len(row)} "
                 f"columns, but the header on line {header_line} has {width}; {fix}."
@@ -61,16 +62,45 @@ def read_table(path: Path, expected: Sequence[str] = ()) -> Table:
         raise ValueError(f"{path} has no rows below its header; export it again.")
 
     grid = np.fromiter(cells, object, len(cells)).reshape(-1, width)
-    columns = {name: grid[:, index] for index, name in enumerate(names) if name}
-    table = Table(str(path), columns, np.array(lines), separator=separator if width > 1 else ",")
-    if position:
-        table.notes.append(f"{path}: the header is on line {header_line}; all above is skipped.")
-    if unnamed := [str(index + 1) for index, name in enumerate(names) if not name]:
-        table.notes.append(f"{path}: columns without a name are left out: {', '.join(unnamed)}.")
-    return table
+    return Table.of_columns(
+        str(path),
+        list(zip(names, grid.T, strict=True)),
+        np.array(lines),
+        separator=separator if width > 1 else ",",
+        notes=notes,
+    )
 
 
-def _rows(path: Path, text: str, separator: str) -> Iterator[_Row]:
+def _without_headers(
+    path: Path, rows: Iterator[_NumberedRow], names: list[str], notes: list[str]
+) -> Iterator[_NumberedRow]:
+    """Joined files repeat their header. The rows below it are only usable if it is the same."""
+    keys = [column_key(name) for name in names]
+    spellings = {name.casefold() for name in names if name}
+    first = next((index for index, name in enumerate(names) if name), 0)
+    repeats = []
+    for line, row in rows:
+        # A byte-order mark in the middle of a file keeps `csv` from taking off the quotes.
+        if len(row) > first and row[first].strip('\ufeff" ').casefold() in spellings:
+            own = [column_key(tidy(cell).strip('"')) for cell in row[: _used_width(row)]]
+            if own == keys:
+                repeats.append(line)
+                continue
+            is_subset = set(own) < set(keys) or set(keys) < set(own)
+            if sorted(own) == sorted(keys) or (is_subset and len(row) != len(keys)):
+                raise ValueError(
+                    f"{path}, line {line}: this is a second header, with other columns or another "
+                    "order than the first; give the joined files the same columns."
+                )
+        yield line, row
+    if repeats:
+        notes.append(
+            f"Rows dropped as a repeated header, as where files were joined: {len(repeats)}, "
+            f"first at {path}, line {repeats[0]}."
+        )
+
+
+def _rows(path: Path, text: str, separator: str) -> Iterator[_NumberedRow]:
     """The rows that are not empty, each with the line on which it begins."""
     # Without `strict`, a quote left open would swallow the rest of the file as one cell.
     reader = csv.reader(
@@ -110,10 +140,11 @@ def _used_width(row: list[str]) -> int:
     return max(index + 1 for index, cell in enumerate(row) if cell.strip())
 
 
-def _find_header(path: Path, sample: list[_Row], expected: Sequence[str]) -> int:
+def _find_header(path: Path, sample: list[_NumberedRow], expected: Sequence[str]) -> int:
     """The first row with all expected names, or else the first full row over the data."""
     filled = [[tidy(cell) for cell in row if cell.strip()] for _, row in sample]
     keys = {column_key(str(name)) for name in expected}
+    keys = {key for key in keys if not key.startswith("unnamed:")}
     usual = int(np.median([len(cells) for cells in filled]))
     wide = [position for position, cells in enumerate(filled) if len(cells) > usual / 2]
     for position in wide if keys else ():
@@ -130,11 +161,22 @@ def _find_header(path: Path, sample: list[_Row], expected: Sequence[str]) -> int
             break
         if len(filled[below]) > len(filled[position]):
             position = below
-    if all(map(is_number, filled[position])) or (
+    is_data = all(map(is_number, filled[position])) or (
         filled[position:][1:]
         and not is_words(position)
         and list(map(is_number, filled[position])) == list(map(is_number, filled[position + 1]))
-    ):
+    )
+    if is_data or any(cell.lower() in MISSING for cell in filled[position]):
+        # pandas leaves the names of its index empty, so a header may fill half of a row or less.
+        for above in reversed(range(position)):
+            row = sample[above][1]
+            if (
+                not tidy(row[0])
+                and _used_width(row) == _used_width(sample[position][1])
+                and is_words(above)
+            ):
+                return above
+    if is_data:
         raise ValueError(
             f"{path}, line {sample[position][0]}: this looks like data, with no header above it; "
             "add a row of column names."

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from tff_fl.data.checks import first_line, listed
-from tff_fl.data.numeric import column_kind, read_numbers
+from tff_fl.data.names import as_text
+from tff_fl.data.numeric import column_kind, is_missing, read_numbers
 from tff_fl.data.table import Cells, Table, column_key
 
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
@@ -21,6 +22,10 @@ _MONTH_NAME = re.compile(
 )
 _DATE_LIKE = re.compile(r"\d{1,2}([./-])\w{1,3}\1\d{2}|\d{1,2}:\d{2}")
 _PACKED = re.compile(r"((?:19|20)\d\d)(0[1-9]|1[0-2])([0-3]\d)?([0-2]\d)?([0-5]\d)?([0-5]\d)?")
+_PERIOD = re.compile(r"((?:19|20)\d\d)[ -]?[HQMW](\d\d?)", re.IGNORECASE)
+_CLOCK_NAME = re.compile(r"time|date|epoch|unix|^ts$")
+_EARLIEST_UNIX_TIME = 6e8  # 1989.
+SERIAL_DATES = (25569, 73051)  # How a spreadsheet stores 1 January 1970 and 2100.
 _DOTTED_CLOCK = re.compile(r" (\d{1,2})\.(\d\d)\.(\d\d)$")
 _ZONE = re.compile(r":\d\d(\.\d+)?\s*(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)$")
 
@@ -35,7 +40,10 @@ def holds_dates(table: Table, name: str) -> bool:
 
 
 def usual_time_columns(table: Table) -> list[str]:
-    """The columns that give the time, by their names or else by their cells. Perhaps none."""
+    """The columns that give the time, by their names or else by their cells. Perhaps none.
+
+    A column that the table has set aside comes last.
+    """
     parts = [found[0] for part in _PARTS if (found := table.matching(part))]
     has_calendar = [column_key(name) for name in parts[:2]] == ["year", "month"]
     for names in [*_USUAL_NAMES, *([] if has_calendar else [("time",)])]:
@@ -44,11 +52,46 @@ def usual_time_columns(table: Table) -> list[str]:
     if has_calendar:
         return parts
     dated = [name for name in table.columns if holds_dates(table, name)]
+    whole = table.including(table.aside)
+    dated = dated or [name for name in table.aside if holds_dates(whole, name)]
     if len(dated) > 1:
         raise ValueError(
             f"{table.origin} has dates or times in {listed(dated)}; choose with time_columns."
         )
     return dated
+
+
+def chronology(table: Table, name: str) -> np.ndarray | None:
+    """Numbers that rise with the time in a column, NaN in its gaps. None if it shows no time."""
+    if table.columns[name].dtype.kind == "m":
+        return table.columns[name] / np.timedelta64(1, "s")
+    if holds_dates(table, name):
+        is_gap = is_missing(table, name)
+        order = np.full(len(table), np.nan)
+        try:
+            order[~is_gap] = read_times(table.without(is_gap, "empty"), [name], None, None)
+        except ValueError:
+            return None
+        return order
+    key, numbers = column_key(name), table.floats(name)
+    if numbers is None:
+        codes, texts = table.cells(name)
+        periods = [_PERIOD.fullmatch(text) for text in texts]
+        if not all(period for period, text in zip(periods, texts, strict=True) if text):
+            return None
+        return np.array([int(p[1]) * 100 + int(p[2]) if p else np.nan for p in periods])[codes]
+    known = numbers[~np.isnan(numbers)]
+    is_clock, is_unix = bool(_CLOCK_NAME.search(key)), known > _EARLIEST_UNIX_TIME
+    is_serial = (known > SERIAL_DATES[0]) & (known < SERIAL_DATES[1])
+    # Row numbers and durations reach these ranges too, but they seldom keep falling.
+    is_falling = np.sum(np.diff(known) < 0) > 0.75 * len(known)
+    is_time = (
+        key == "year"
+        or (is_clock and is_unix.all())
+        or ((is_clock or key.startswith("unnamed:")) and is_falling and (is_unix | is_serial).all())
+        or all(_PACKED.fullmatch(as_text(number)) for number in known)
+    )
+    return numbers if is_time else None
 
 
 def read_times(

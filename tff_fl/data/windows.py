@@ -21,6 +21,7 @@ class Windows:
     window: int
     label_offsets: np.ndarray  # From a window's first row: a scalar, or [window] for a sequence.
     horizon: int
+    fingerprinted_times: np.ndarray
 
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         x = self.features.take(np.add.outer(rows, np.arange(self.window)), axis=0)
@@ -34,7 +35,7 @@ class Windows:
 
     def content(self) -> tuple[np.ndarray, ...]:
         shape = np.array([self.window, self.horizon])
-        return self.features, self.targets, self.times, shape, self.label_offsets
+        return self.features, self.targets, self.fingerprinted_times, shape, self.label_offsets
 
 
 def mark_last_fifth(owners: np.ndarray) -> np.ndarray:

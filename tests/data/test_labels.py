@@ -1,0 +1,86 @@
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from experiments import command
+from tff_fl import data
+
+GENERATOR = np.random.default_rng(0)
+MEASUREMENTS = {
+    "concentrations": np.rint(GENERATOR.lognormal(4, 0.8, 2000)),
+    "ages": np.repeat(np.arange(18, 90), 10),
+    "counts with a tail": GENERATOR.geometric(0.15, 500) - 1,
+    "every number to 520": np.repeat(np.arange(521), 4),
+    "prices": np.repeat(np.arange(50) * 5000, 4),
+    "with a unit": [f"{kilos} kg" for kilos in range(50, 110)],
+    "below a limit": ["<5"] * 9 + [str(value / 2) for value in range(11, 90)],
+}
+CLASSES = {
+    "ten": np.repeat(np.arange(10), 5),
+    "letters from 1": np.repeat(np.arange(1, 27), 5),
+    "a hundred": np.repeat(np.arange(100), 5),
+    "a few codes": np.repeat([200, 404, 500], 5),
+    "many words": np.repeat([f"species {i}" for i in range(200)], 2),
+}
+
+
+def frame_of(labels):
+    return pd.DataFrame({"speed": np.arange(len(labels)) / 7, "label": labels})
+
+
+@pytest.mark.parametrize("kind", MEASUREMENTS)
+def test_measurements_as_labels_get_a_warning(kind):
+    frame = frame_of(MEASUREMENTS[kind])
+    count = frame.label.nunique()
+    with pytest.warns(
+        UserWarning, match=f"'label' looks like a regression target: it has {count} "
+    ):
+        assert "regression target" in " ".join(data.from_frame(frame).notes)
+    with pytest.warns(UserWarning, match="looks like a regression target"):
+        data.from_arrays(frame[["speed"]], frame.label)
+
+
+@pytest.mark.parametrize("kind", CLASSES)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_classes_get_no_warning(kind):
+    assert "regression" not in " ".join(data.from_frame(frame_of(CLASSES[kind])).notes)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_named_classes_tokens_and_image_sets_get_no_warning():
+    labels = np.repeat(np.arange(300), 2)
+    x = np.ones((600, 2))
+    for federated in (
+        data.from_arrays(x, labels, class_names=range(300)),
+        data.from_arrays(x, labels, task="tokens"),
+        data.from_arrays(np.ones((600, 2, 2)), labels),
+        data.from_arrays(np.ones((62, 2, 2)), np.arange(62)),
+    ):
+        assert federated.notes == ()
+
+
+def test_the_warning_reaches_the_user_of_a_binary(tmp_path, capsys):
+    frame_of(MEASUREMENTS["ages"]).to_csv(tmp_path / "ages.csv", index=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("default")
+        command.run_command(lambda _: data.load(tmp_path / "ages.csv"), "", {}, [])
+    assert capsys.readouterr().err.startswith(
+        f"Warning: {tmp_path / 'ages.csv'}: the label column 'label' looks like a regression target"
+    )
+
+
+@pytest.mark.parametrize("labels", [np.arange(30) / 4, np.arange(30) - 10])
+def test_fractions_and_negative_numbers_are_called_a_regression_target(labels, refused):
+    with refused("regression target", "task='regression'"):
+        data.from_frame(frame_of(labels))
+
+
+@pytest.mark.parametrize(
+    ("labels", "fragment"),
+    [(range(1, 7), "class 0 has no example"), ([0, 2, 5], "classes 1, 3, 4 have no example")],
+)
+def test_classes_without_an_example_are_named(labels, fragment):
+    (note,) = data.from_frame(frame_of([*labels] * 10)).notes
+    assert fragment in note
