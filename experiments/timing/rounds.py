@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_fl
-from tff_fl.data.batches import batched_spec, cut_into_batches
+from tff_fl.data.clients.batches import batched_spec, cut_into_batches
 
 from . import floor, workload
 from .contender import MODELS, Contender

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from tff_fl.data.checks import first_line, listed, refuse_given
-from tff_fl.data.dealing import Dealing, deal
-from tff_fl.data.federated_data import FederatedData
-from tff_fl.data.labels import check_indices, encode_labels
-from tff_fl.data.names import as_array
-from tff_fl.data.pool import Pool
+from tff_fl.data.clients.dealing import Dealing, deal
+from tff_fl.data.clients.federated_data import FederatedData
+from tff_fl.data.clients.labels import check_indices, encode_labels
+from tff_fl.data.clients.names import as_array
+from tff_fl.data.clients.pool import Pool
 
 _TASKS = ("classification", "regression", "tokens")
 _USUAL_KEYS = {"x_key": ("x", "pixels", "image"), "y_key": ("y", "label")}

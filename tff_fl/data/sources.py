@@ -6,14 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tff_fl.data import built_in, files, idx, leaf, npz, table_file
+from tff_fl.data import files
 from tff_fl.data.checks import refuse_given
-from tff_fl.data.column_roles import as_names
-from tff_fl.data.dealing import Dealing, deal
-from tff_fl.data.federated_data import FederatedData
-from tff_fl.data.images import prepare_images
-from tff_fl.data.labelled_table import pool_table
-from tff_fl.data.pool import Pool
+from tff_fl.data.clients.dealing import Dealing, deal
+from tff_fl.data.clients.federated_data import FederatedData
+from tff_fl.data.clients.pool import Pool
+from tff_fl.data.images import built_in, idx, leaf, npz
+from tff_fl.data.images.pixels import prepare_images
+from tff_fl.data.tables import table_file
+from tff_fl.data.tables.column_roles import as_names
+from tff_fl.data.tables.labelled_table import pool_table
 
 _KINDS = "'digits', 'emnist', an .npz, a .csv, a folder of MNIST's IDX files or a LEAF folder"
 

@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tff_fl.data.table import Table
-from tff_fl.data.timestamps import read_times, usual_time_columns
+from tff_fl.data.tables.table import Table
+from tff_fl.data.tables.timestamps import read_times, usual_time_columns
 
 # They begin where day and month could swap, and cross the end of a month.
 TIMES = pd.date_range("2024-02-03", periods=70, freq="11h")

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tff_fl.data import files
-from tff_fl.data.images import compact, join_compacted
-from tff_fl.data.labels import check_indices
-from tff_fl.data.pool import Pool
+from tff_fl.data.clients.labels import check_indices
+from tff_fl.data.clients.pool import Pool
+from tff_fl.data.images.pixels import compact, join_compacted
 
 _FEMNIST_SHAPE = (28, 28)
 

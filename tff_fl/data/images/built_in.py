@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from tff_fl.data.checks import first_line
-from tff_fl.data.idx import EMNIST_CLASSES
-from tff_fl.data.images import compact, join_compacted
-from tff_fl.data.pool import Pool
+from tff_fl.data.clients.pool import Pool
+from tff_fl.data.images.idx import EMNIST_CLASSES
+from tff_fl.data.images.pixels import compact, join_compacted
 
 
 def read_digits() -> Pool:

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from tff_fl.data import files
-from tff_fl.data.numeric import MISSING, is_number
-from tff_fl.data.table import Table, column_key, tidy
+from tff_fl.data.tables.numeric import MISSING, is_number
+from tff_fl.data.tables.table import Table, column_key, tidy
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 _SEPARATORS = "\t;|,"  # The comma comes last: on a tie it is a decimal mark.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tff_fl.data.streams import Purpose, stream
+from tff_fl.data.clients.streams import Purpose, stream
 
 PARTITIONS = ("natural", "iid", "dirichlet", "shards")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tff_fl.data.checks import refuse_given
-from tff_fl.data.pool import Pool
+from tff_fl.data.clients.pool import Pool
 
 _SAMPLE_SIZE = 1000
 _LETTERS = 26

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tff_fl.data.population import Population
-from tff_fl.data.scaling import Scaling
+from tff_fl.data.clients.population import Population
+from tff_fl.data.clients.scaling import Scaling
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

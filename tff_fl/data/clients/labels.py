@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tff_fl.data.checks import listed
-from tff_fl.data.names import as_text, find_lookalikes, number_names
+from tff_fl.data.clients.names import as_text, find_lookalikes, number_names
 
 _LARGEST_SPARSE_INDEX = 1000
 _FEW_CLASSES = 20

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tff_fl.data.labels import encode_labels, warn_of_measurements
-from tff_fl.data.names import number_names
+from tff_fl.data.clients.labels import encode_labels, warn_of_measurements
+from tff_fl.data.clients.names import number_names
 
 
 @dataclasses.dataclass

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tff_fl.data.table import Table, tidy
+from tff_fl.data.tables.table import Table, tidy
 
 MISSING = frozenset(
     ["", "na", "n/a", "n.a.", "nan", "null", "none", "<na>", "-", "--", "?", "."]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tff_fl.data import files
 from tff_fl.data.checks import listed
-from tff_fl.data.pool import Pool
+from tff_fl.data.clients.pool import Pool
 
 _NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?$", re.IGNORECASE)
 _MAX_BYTES = 2**30

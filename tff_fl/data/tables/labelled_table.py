@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 
-from tff_fl.data import column_roles, numeric
 from tff_fl.data.checks import listed
-from tff_fl.data.dealing import Dealing, deal
-from tff_fl.data.federated_data import FederatedData
-from tff_fl.data.labels import encode_labels, warn_of_measurements
-from tff_fl.data.names import lookalike_notes, number_names
-from tff_fl.data.partitions import group_rows
-from tff_fl.data.pool import Pool
-from tff_fl.data.table import Table
-from tff_fl.data.timestamps import SERIAL_DATES, holds_dates
+from tff_fl.data.clients.dealing import Dealing, deal
+from tff_fl.data.clients.federated_data import FederatedData
+from tff_fl.data.clients.labels import encode_labels, warn_of_measurements
+from tff_fl.data.clients.names import lookalike_notes, number_names
+from tff_fl.data.clients.partitions import group_rows
+from tff_fl.data.clients.pool import Pool
+from tff_fl.data.tables import column_roles, numeric
+from tff_fl.data.tables.table import Table
+from tff_fl.data.tables.timestamps import SERIAL_DATES, holds_dates
 
 _MOST_CATEGORIES = 100
 _TEST_MARKS = {

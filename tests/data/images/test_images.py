@@ -374,7 +374,7 @@ corner = float(d.train.arrays(0)[0][0, 0, 0, 0])
 print(json.dumps([facts, corner, "tensorflow" in sys.modules, tracemalloc.get_traced_memory()[1]]))
 """
     output = subprocess.check_output(
-        [sys.executable, "-c", script, shared_data / "femnist.npz"], cwd=Path(__file__).parents[2]
+        [sys.executable, "-c", script, shared_data / "femnist.npz"], cwd=Path(__file__).parents[3]
     )
     *facts, peak = json.loads(output)
     assert facts == [[3597, 730125, 84130, 62], 0.0, False]

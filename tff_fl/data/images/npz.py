@@ -9,9 +9,9 @@ import numpy as np
 
 from tff_fl.data import files
 from tff_fl.data.checks import first_line, listed
-from tff_fl.data.labels import check_indices
-from tff_fl.data.names import number_names
-from tff_fl.data.pool import Pool
+from tff_fl.data.clients.labels import check_indices
+from tff_fl.data.clients.names import number_names
+from tff_fl.data.clients.pool import Pool
 
 _KERAS_NAMES = ("x_train", "x_test", "y_train", "y_test")
 # What zipfile and NumPy raise on damaged members and headers. RuntimeError means a password.

@@ -6,7 +6,8 @@ import unicodedata
 import numpy as np
 import pytest
 
-from tff_fl.data import load_speeches, script
+from tff_fl.data import load_speeches
+from tff_fl.data.text import script
 
 SPEECHES = [
     ("ZOË", "The café isn't open.\nHear me now:\nthe well-lit café is shut!"),

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from tff_fl.data.checks import first_line, listed
-from tff_fl.data.names import as_text
-from tff_fl.data.numeric import column_kind, is_missing, read_numbers
-from tff_fl.data.table import Cells, Table, column_key
+from tff_fl.data.clients.names import as_text
+from tff_fl.data.tables.numeric import column_kind, is_missing, read_numbers
+from tff_fl.data.tables.table import Cells, Table, column_key
 
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
 _PART_LIMITS = {"hour": 24, "minute": 59, "second": 60}

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from tff_fl.data.streams import Purpose, stream
+from tff_fl.data.clients.streams import Purpose, stream
 
 _GATEWAYS, _SENSORS, _HOURS = 8, 7, 1000
 

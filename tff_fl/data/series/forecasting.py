@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from tff_fl.data import windows
 from tff_fl.data.checks import listed, refuse_given, whole_number
-from tff_fl.data.column_roles import as_names
-from tff_fl.data.dealing import Holdings
-from tff_fl.data.federated_data import FederatedData
-from tff_fl.data.generated_series import generate_series
-from tff_fl.data.partitions import group_rows
-from tff_fl.data.population import Population
-from tff_fl.data.readings import Readings, gather_readings, read_tables
-from tff_fl.data.scaling import Scaling, federated_adder, measure_scaling
-from tff_fl.data.table import Table, stand_in_name
+from tff_fl.data.clients.dealing import Holdings
+from tff_fl.data.clients.federated_data import FederatedData
+from tff_fl.data.clients.partitions import group_rows
+from tff_fl.data.clients.population import Population
+from tff_fl.data.clients.scaling import Scaling, federated_adder, measure_scaling
+from tff_fl.data.series import windows
+from tff_fl.data.series.generated import generate_series
+from tff_fl.data.series.readings import Readings, gather_readings, read_tables
+from tff_fl.data.tables.column_roles import as_names
+from tff_fl.data.tables.table import Table, stand_in_name
 
 _TARGETS = ("next", "horizon", "sequence")
 

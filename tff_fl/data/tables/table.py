@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from tff_fl.data.checks import listed
-from tff_fl.data.names import as_text
+from tff_fl.data.clients.names import as_text
 
 # Spaces of every width, and the NULs that fixed-width exports pad with.
 _PADDING = re.compile(r"\A[\s\0\u200b\ufeff]+|(?<![\s\0\u200b\ufeff])[\s\0\u200b\ufeff]+\Z")

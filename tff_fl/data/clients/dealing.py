@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tff_fl.data import partitions
 from tff_fl.data.checks import listed, refuse_given, whole_number
-from tff_fl.data.examples import StoredExamples
-from tff_fl.data.federated_data import FederatedData
-from tff_fl.data.pool import Pool
-from tff_fl.data.population import Population
-from tff_fl.data.scaling import Scaling, measure_scaling
+from tff_fl.data.clients import partitions
+from tff_fl.data.clients.examples import StoredExamples
+from tff_fl.data.clients.federated_data import FederatedData
+from tff_fl.data.clients.pool import Pool
+from tff_fl.data.clients.population import Population
+from tff_fl.data.clients.scaling import Scaling, measure_scaling
 
 
 @dataclasses.dataclass(frozen=True)

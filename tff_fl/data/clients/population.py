@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tff_fl.data.checks import whole_number
-from tff_fl.data.examples import Examples
-from tff_fl.data.streams import Purpose, stream
+from tff_fl.data.clients.examples import Examples
+from tff_fl.data.clients.streams import Purpose, stream
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -53,7 +53,7 @@ class Population:
     @functools.cached_property
     def element_spec(self) -> "tuple[tf.TensorSpec, tf.TensorSpec]":
         """The type of a batch `(x, y)`: the `input_spec` for `from_keras_model`."""
-        from tff_fl.data.batches import batched_spec  # Reading files needs no TensorFlow.
+        from tff_fl.data.clients.batches import batched_spec  # Reading files needs no TensorFlow.
 
         return batched_spec(*self._examples.take(_NO_ROWS))
 
@@ -130,7 +130,7 @@ class Population:
         return np.array_split(rows, max(1, math.ceil(len(rows) / most)))
 
     def _batches(self, rows: np.ndarray, sizes: Sequence[int]) -> "tf.data.Dataset":
-        from tff_fl.data.batches import cut_into_batches
+        from tff_fl.data.clients.batches import cut_into_batches
 
         return cut_into_batches(*self._examples.take(rows), sizes, self.element_spec)
 

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tff_fl.data import column_roles, files, numeric, table_file, timestamps
+from tff_fl.data import files
 from tff_fl.data.checks import listed, refuse_given
-from tff_fl.data.names import lookalike_notes, number_names
-from tff_fl.data.partitions import group_rows
-from tff_fl.data.table import Table, column_key, tidy
+from tff_fl.data.clients.names import lookalike_notes, number_names
+from tff_fl.data.clients.partitions import group_rows
+from tff_fl.data.tables import column_roles, numeric, table_file, timestamps
+from tff_fl.data.tables.table import Table, column_key, tidy
 
 
 @dataclasses.dataclass(frozen=True)

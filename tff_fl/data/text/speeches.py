@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tff_fl.data import partitions
 from tff_fl.data.checks import whole_number
-from tff_fl.data.dealing import Holdings
-from tff_fl.data.examples import StoredExamples
-from tff_fl.data.federated_data import FederatedData
-from tff_fl.data.names import lookalike_notes, number_names
-from tff_fl.data.population import Population
-from tff_fl.data.script import Speech, read_script
+from tff_fl.data.clients import partitions
+from tff_fl.data.clients.dealing import Holdings
+from tff_fl.data.clients.examples import StoredExamples
+from tff_fl.data.clients.federated_data import FederatedData
+from tff_fl.data.clients.names import lookalike_notes, number_names
+from tff_fl.data.clients.population import Population
+from tff_fl.data.text.script import Speech, read_script
 
 # No word can be spelt like these. Their places are those that Keras's `TextVectorization` gives.
 _RESERVED = ("<start>", "<other>")

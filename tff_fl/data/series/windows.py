@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pandas as pd
 
-from tff_fl.data.readings import Readings
+from tff_fl.data.series.readings import Readings
 
 # Months of 28 to 31 days, and clocks that jitter, still make even steps.
 _STEP_TOLERANCE = 0.25

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tff_fl.data.checks import listed
-from tff_fl.data.table import Table, column_key
+from tff_fl.data.tables.table import Table, column_key
 
 _COUNTER_NAMES = {"no", "no.", "nr", "#", "id", "idx", "index", "row", "rowid", "unnamed:0"}
 _FEWEST_TO_TELL = 10

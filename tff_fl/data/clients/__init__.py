@@ -1,0 +1,1 @@
+"""Examples -> clients: what every reader shares, from labels to the split, sampling and batches."""

@@ -1,0 +1,1 @@
+"""CSV files and frames -> columns of numbers, dates and labels."""

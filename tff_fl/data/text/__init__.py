@@ -1,0 +1,1 @@
+"""Speeches -> next-word prediction."""
