@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tff_fl.data.clients.streams import Purpose, stream
+from tff_fl.data.clients.streams import Draw, stream
 
 PARTITIONS = ("natural", "iid", "dirichlet", "shards")
 
@@ -15,7 +15,7 @@ def group_rows(rows: np.ndarray, owners: np.ndarray, count: int) -> list[np.ndar
 
 def hold_out_fifth(owners: np.ndarray, seed: int) -> np.ndarray:
     """Marks a fifth of each owner's rows, to the nearest row: none of one or two."""
-    shuffled = stream(seed, Purpose.TEST_SPLIT).permutation(len(owners))
+    shuffled = stream(seed, Draw.TEST_SPLIT).permutation(len(owners))
     is_test = np.zeros(len(owners), bool)
     for rows in group_rows(shuffled, owners[shuffled], owners.max() + 1):
         is_test[rows[: round(len(rows) / 5)]] = True
@@ -31,17 +31,17 @@ def choose_validation(count: int, fraction: float, seed: int) -> set[int]:
         raise ValueError(
             f"validation_fraction={fraction} leaves none of the {count} clients to train; lower it."
         )
-    return set(stream(seed, Purpose.VALIDATION).permutation(count)[:held].tolist())
+    return set(stream(seed, Draw.VALIDATION).permutation(count)[:held].tolist())
 
 
 def deal_iid(size: int, count: int, seed: int) -> np.ndarray:
     """Each row's client. Sizes differ by at most one."""
-    return stream(seed, Purpose.PARTITION).permutation(size) % count
+    return stream(seed, Draw.PARTITION).permutation(size) % count
 
 
 def deal_shards(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Each row's client, as in McMahan et al.: sort by label, cut 2 x count shards, deal two."""
-    generator = stream(seed, Purpose.PARTITION)
+    generator = stream(seed, Draw.PARTITION)
     shuffled = generator.permutation(len(labels))
     by_label = shuffled[np.argsort(labels[shuffled], kind="stable")]
     shard_owners = generator.permutation(2 * count) // 2
@@ -52,7 +52,7 @@ def deal_shards(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
 
 def deal_dirichlet(labels: np.ndarray, count: int, alpha: float, seed: int) -> np.ndarray:
     """Each row's client. Every class is shared out in proportions drawn from Dirichlet(alpha)."""
-    generator = stream(seed, Purpose.PARTITION)
+    generator = stream(seed, Draw.PARTITION)
     owners = np.empty(len(labels), np.int64)
     for rows in group_rows(np.arange(len(labels)), labels, labels.max() + 1):
         shares = generator.dirichlet(np.full(count, alpha))

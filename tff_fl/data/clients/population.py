@@ -9,7 +9,7 @@ import numpy as np
 
 from tff_fl.data.checks import whole_number
 from tff_fl.data.clients.examples import Examples
-from tff_fl.data.clients.streams import Purpose, stream
+from tff_fl.data.clients.streams import Draw, stream
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -75,7 +75,7 @@ class Population:
                 f"Cannot sample {count} clients a round from {len(self)}; "
                 f"ask for at most {len(self)}."
             )
-        generator = stream(seed, Purpose.SAMPLE, whole_number("round", round, minimum=0))
+        generator = stream(seed, Draw.SAMPLE, whole_number("round", round, minimum=0))
         return generator.choice(self._ids, count, replace=False)
 
     def dataset(
@@ -102,7 +102,7 @@ class Population:
             steps = whole_number("epochs", epochs, minimum=1) * len(sizes)
         else:
             whole_number("steps", steps, minimum=1)
-        generator = stream(seed, Purpose.SHUFFLE, whole_number("round", round, minimum=0), int(id))
+        generator = stream(seed, Draw.SHUFFLE, whole_number("round", round, minimum=0), int(id))
         if not sizes:
             return self._batches(rows, [batch_size])
         whole_epochs, further = divmod(steps, len(sizes))

@@ -1,4 +1,4 @@
-"""Turns a seed into independent NumPy generators, one per purpose, round and client."""
+"""Turns a seed into independent NumPy generators, one per kind of draw, round and client."""
 
 import enum
 
@@ -7,7 +7,7 @@ import numpy as np
 from tff_fl.data.checks import whole_number
 
 
-class Purpose(enum.IntEnum):
+class Draw(enum.IntEnum):
     """The values are part of every seeded result: never renumber them."""
 
     SHUFFLE = 1
@@ -18,6 +18,6 @@ class Purpose(enum.IntEnum):
     GENERATED_SERIES = 6
 
 
-def stream(seed: int, purpose: Purpose, *counters: int) -> np.random.Generator:
+def stream(seed: int, draw: Draw, *counters: int) -> np.random.Generator:
     entropy = whole_number("seed", seed, minimum=0)
-    return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(purpose, *counters)))
+    return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(draw, *counters)))

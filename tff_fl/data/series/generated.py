@@ -3,14 +3,14 @@
 import numpy as np
 import pandas as pd
 
-from tff_fl.data.clients.streams import Purpose, stream
+from tff_fl.data.clients.streams import Draw, stream
 
 _GATEWAYS, _SENSORS, _HOURS = 8, 7, 1000
 
 
 def generate_series() -> pd.DataFrame:
     """A daily and a weekly wave per sensor, plus noise. Gateways differ in level and phase."""
-    generator = stream(0, Purpose.GENERATED_SERIES)
+    generator = stream(0, Draw.GENERATED_SERIES)
     hours = np.arange(_HOURS)[:, None]
     sensor_phases = generator.uniform(0, 2 * np.pi, (2, _SENSORS))
     frames = []
