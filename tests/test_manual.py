@@ -41,6 +41,7 @@ def users_folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:configure_tensorflow")
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.stem)
 def test_snippets_run(users_folder, page):
@@ -53,6 +54,7 @@ def test_snippets_run(users_folder, page):
     assert len(names) > 2
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run(users_folder):
     for module, arguments in commands(README):
         module.main([*arguments, "--total_rounds=1"])

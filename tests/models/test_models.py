@@ -6,6 +6,7 @@ from tff_fl import models
 from tff_fl.slicing import plan_submodel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factory", "at_10", "at_62", "hidden"),
     [
@@ -21,6 +22,7 @@ def test_published_sizes_and_stable_names(factory, at_10, at_62, hidden):
     assert plan_submodel(model, 0.5).widths == hidden
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factory", "shape", "classes", "parameters"),
     [
@@ -41,7 +43,7 @@ def test_resnet_sizes(factory, shape, classes, parameters):
         (models.cnn_dropout, (8, 8, 1), 4),
         (models.two_nn, (8, 8, 1), 4),
         (models.mlp, (7,), 4),
-        (models.resnet18, (8, 8, 1), 4),
+        pytest.param(models.resnet18, (8, 8, 1), 4, marks=pytest.mark.slow),
         (models.gru, (5, 3), (2,)),
         (models.lstm, (5, 3), (5, 2)),
     ],

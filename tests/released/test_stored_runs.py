@@ -73,6 +73,7 @@ def test_the_release_stored_every_run():
     assert {stored.values[0] for stored in STORED} == RUNS.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STORED)
 def test_a_finished_run_is_accepted_and_keeps_its_results(name, copy):
     RUNS[name](copy, STORED_ROUNDS)

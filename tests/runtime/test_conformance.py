@@ -16,9 +16,10 @@ from tests.runtime.building import at_clients, at_server, federated, graph, mapp
 from tests.runtime.comparing import assert_same
 
 f32, i32, i64 = np.float32, np.int32, np.int64
+RAY, STOCK = (pytest.param(name, marks=pytest.mark.slow) for name in ("ray", "stock"))
 
 
-@pytest.fixture(scope="module", autouse=True, params=["local", "ray", "stock"])
+@pytest.fixture(scope="module", autouse=True, params=["local", RAY, STOCK])
 def runtime(request):
     with getattr(tff_fl.runtime, request.param)():
         yield request.param
@@ -26,7 +27,7 @@ def runtime(request):
 
 # For what the stock runtime refuses or gets wrong, and for comparisons with it. Pytest groups tests
 # by position in these lists, so with equal positions each runtime starts once.
-ours_only = pytest.mark.parametrize("runtime", ["local", "ray"], indirect=True)
+ours_only = pytest.mark.parametrize("runtime", ["local", RAY], indirect=True)
 
 
 class Pair(NamedTuple):
@@ -435,6 +436,7 @@ def _on_stock(name):
         return _two_rounds(name)
 
 
+@pytest.mark.slow
 @ours_only
 @pytest.mark.parametrize("name", PROCESSES)
 def test_processes_agree_with_the_stock_runtime(name):

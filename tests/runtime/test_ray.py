@@ -20,6 +20,8 @@ from tests.runtime import building
 from tests.runtime.building import at_clients, federated, graph, mapped
 from tests.runtime.comparing import assert_same
 
+pytestmark = pytest.mark.slow
+
 
 def wait_for(condition):
     deadline = time.monotonic() + 60

@@ -26,6 +26,7 @@ def run(script, **variables):
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
 
 
+@pytest.mark.slow
 def test_it_makes_the_settings_and_importing_starts_nothing():
     done = run("""
 import sys, tff_fl.runtime
@@ -39,6 +40,7 @@ tff_fl.runtime.configure_tensorflow()
     assert "too late" not in done.stderr
 
 
+@pytest.mark.slow
 def test_it_keeps_the_users_settings_and_names_what_came_too_late():
     done = run(
         """

@@ -12,6 +12,8 @@ import pytest
 from tests.runtime import building
 from tff_fl import runtime
 
+pytestmark = pytest.mark.slow
+
 
 def new_workers(parent, known=()):
     return [p for p in parent.children() if p not in known and p.name() == "worker_binary"]

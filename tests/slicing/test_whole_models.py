@@ -5,6 +5,7 @@ import tensorflow as tf
 from tests.slicing.proof import L, assert_exact_cut
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "groups"),
     [
