@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         build_sparse_mean,
         build_submodel_fed_avg,
     )
+    from tff_fl.local.keras_model import from_keras_model
     from tff_fl.slicing import plan_submodel, register_layer_rule
 
 _TFF_VERSION = "0.87.0"
@@ -47,6 +48,7 @@ _HOMES = {
     "build_server_update": "algorithms.submodel",
     "build_sparse_mean": "algorithms.submodel",
     "build_submodel_fed_avg": "algorithms.submodel",
+    "from_keras_model": "local.keras_model",
     "mixing_matrix": "algorithms.mixing",
     "plan_submodel": "slicing",
     "recompute_batch_norm": "algorithms.batch_norm",
@@ -69,6 +71,7 @@ __all__ = [
     "build_sparse_mean",
     "build_submodel_fed_avg",
     "data",
+    "from_keras_model",
     "mixing_matrix",
     "models",
     "plan_submodel",

@@ -1,51 +1,102 @@
 """Every private TFF, Keras and TensorFlow name that tff_fl uses, each with its reason.
 
 A port to other versions of those libraries starts here. `slicing`, which must not import TFF, also
-knows some Keras internals: in `recipes.py`, `names.py` and `rules/operations.py`.
+knows some Keras internals: in `recipes.py`, `names.py`, `rescaling.py` and `rules/operations.py`.
+AutoGraph's are in `autograph.py`, for the same reason.
 """
 
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 from keras.src import backend as keras_backend
-from keras.src.engine import base_layer, base_layer_v1, training, training_v1
+from keras.src.engine import compile_utils
+from keras.src.utils import losses_utils
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import cancellation, context, core
 from tensorflow.python.framework import op_def_registry
+from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.util import _pywrap_util_port
 from tensorflow_federated.python.core.impl.compiler import array
 from tensorflow_federated.python.core.impl.types import type_conversions
+from tensorflow_federated.python.learning.metrics import keras_finalizer
 from tensorflow_federated.python.learning.models import keras_utils
 from tensorflow_federated.python.learning.optimizers import adafactor, sgdm
 
 
 class KerasParts(NamedTuple):
-    """The arguments that `tff.learning.models.from_keras_model` was given."""
+    """The arguments that a `from_keras_model` was given."""
 
     model: tf.keras.Model
     losses: Sequence[tf.keras.losses.Loss]
     loss_weights: Sequence[float]
-    metric_fns: Sequence[Callable[[], tf.keras.metrics.Metric]]
+    metric_fns: Any  # (name, function that makes the metric) pairs, or lists of them by output.
+    from_tff: bool = False
 
 
 def keras_parts(model: object) -> KerasParts | None:
-    """Opens a `from_keras_model` result, which has no accessors. None for anything else."""
+    """Opens a result of TFF's `from_keras_model`, which has no accessors. None for any other."""
     if not isinstance(model, keras_utils._KerasModel):
         return None
     # TFF appends its own metrics to the user's, starting with the loss.
     own = max(i for i, metric in enumerate(model._metrics) if metric.name == "loss")
     metric_fns = [
-        model._metric_constructors.get(metric.name)
-        or functools.partial(type(metric).from_config, metric.get_config())
-        for metric in model._metrics[:own]
+        (m.name, functools.partial(new_metric, model._metric_constructors.get(m.name, m)))
+        for m in model._metrics[:own]
     ]
-    return KerasParts(model._keras_model, model._loss_fns, model._loss_weights, metric_fns)
+    return KerasParts(model._keras_model, model._loss_fns, model._loss_weights, metric_fns, True)
+
+
+def new_metric(given: Any) -> tf.keras.metrics.Metric:
+    """A copy of a metric, or a function's. TFF refuses a metric that its config cannot copy."""
+    return keras_finalizer.create_keras_metric(given)
+
+
+def is_custom(part: tf.keras.losses.Loss | tf.keras.metrics.Metric) -> bool:
+    """Whether a loss or metric runs code that is not Keras's. A wrapper hides its function."""
+    method = type(part).call if isinstance(part, tf.keras.losses.Loss) else type(part).update_state
+    wrapped = getattr(part, "fn", None) or getattr(part, "_fn", method)
+    modules = (getattr(code, "__module__", "") for code in (method, wrapped))
+    return not all(module.startswith("keras.") for module in modules)
+
+
+def mask_of(tensor: Any) -> tf.Tensor | None:
+    """Keras passes masks along as an attribute."""
+    return losses_utils.get_mask(tensor)
+
+
+def matched_and_masked(labels: Any, output: Any, weights: Any) -> tuple[Any, Any, Any]:
+    """What `fit` does to a loss's arguments."""
+    labels, output, weights = compile_utils.match_dtype_and_rank(labels, output, weights)
+    return labels, output, losses_utils.apply_mask(output, weights, mask_of(output))
+
+
+def in_common_dtype(losses: list[tf.Tensor]) -> list[tf.Tensor]:
+    """As `fit` casts the terms of its loss."""
+    return losses_utils.cast_losses_to_common_dtype(losses)
+
+
+def invented_output_names(outputs: Any) -> list[str]:
+    """Those that `fit` gives a subclassed model's outputs."""
+    return compile_utils.create_pseudo_output_names(outputs)
+
+
+def metrics_of_layers(model: tf.keras.Model) -> list[tf.keras.metrics.Metric]:
+    """Those of `add_metric`. In a TensorFlow 1 graph, `model.metrics` needs a compiled model."""
+    return list({id(m): m for layer in all_layers(model) for m in layer._metrics}.values())
+
+
+def forget_earlier_losses(model: tf.keras.Model) -> None:
+    """In a TensorFlow 1 graph, as in TFF's own builders, Keras keeps those of every call."""
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        for layer in all_layers(model):
+            layer._losses.clear()
 
 
 def all_layers(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:
@@ -53,21 +104,29 @@ def all_layers(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:
     return list(model._flatten_layers())
 
 
-@contextlib.contextmanager
-def keras_bases_restored() -> Iterator[None]:
-    """Undoes Keras's process-wide switch to its v1 base classes when a graph builds a model.
+def eagerly() -> contextlib.AbstractContextManager[None]:
+    """Leaves a TensorFlow 1 graph, which `tf.init_scope` does not."""
+    return context.eager_mode()
 
-    Left switched, the user's existing models raise on `predict` and `get_weights`.
-    """
-    try:
+
+@contextlib.contextmanager
+def new_variables_allowed() -> Iterator[None]:
+    """Even in `tf.init_scope`, a `tf.function` refuses variables that it makes at every trace."""
+
+    def plain(_: Any, **arguments: Any) -> tf.Variable:
+        return resource_variable_ops.default_variable_creator_v2(**arguments)
+
+    with tf.init_scope(), tf.variable_creator_scope(plain):
         yield
-    finally:
-        for old, new in (
-            (training_v1.Model, training.Model),
-            (base_layer_v1.Layer, base_layer.Layer),
-        ):
-            for subclass in old.__subclasses__():
-                subclass.__bases__ = tuple(new if b is old else b for b in subclass.__bases__)
+
+
+def value_behind(handle: tf.Tensor) -> np.ndarray | None:
+    """The value of a variable that a function has captured. None for any other resource."""
+    known = handle._handle_data
+    if handle.dtype != tf.resource or known is None or not known.shape_and_type:
+        return None
+    dtype = tf.as_dtype(known.shape_and_type[0].dtype)
+    return np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
 
 
 @contextlib.contextmanager
@@ -99,11 +158,19 @@ def random_layers(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:
     return [layer for layer in all_layers(model) if hasattr(layer, "_random_generator")]
 
 
-def draw_from(layer: tf.keras.layers.Layer, generator: tf.random.Generator) -> None:
-    """Points a layer at `generator`. In TFF, Keras's switches ignore seeds or replay masks."""
-    layer._random_generator._generator = generator
-    layer._random_generator._rng_type = "stateful"
-    layer._random_generator._built = True
+@contextlib.contextmanager
+def drawing_from(model: tf.keras.Model, generator: tf.random.Generator) -> Iterator[None]:
+    """Points the model's random layers at `generator`. Keras's own switch is process-wide."""
+    sources = [layer._random_generator for layer in random_layers(model)]
+    before = [dict(vars(source)) for source in sources]
+    for source in sources:
+        vars(source).update(_generator=generator, _rng_type="stateful", _built=True)
+    try:
+        yield
+    finally:
+        for source, state in zip(sources, before, strict=True):
+            vars(source).clear()
+            vars(source).update(state)
 
 
 def is_plain_sgd(optimizer: object) -> bool:
@@ -114,6 +181,11 @@ def is_plain_sgd(optimizer: object) -> bool:
 def is_adafactor(optimizer: object) -> bool:
     """Its state changes type in the first step, which no TFF process allows."""
     return isinstance(optimizer, adafactor._AdafactorOptimizer)
+
+
+def optimizer_epsilon(optimizer: object) -> float | None:
+    """Not every optimizer of TFF's lists it among its `get_hparams`, and a schedule hides them."""
+    return getattr(getattr(optimizer, "_optimizer", optimizer), "_epsilon", None)
 
 
 def optimizer_name(optimizer: object) -> str:

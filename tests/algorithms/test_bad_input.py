@@ -6,6 +6,8 @@ import tff_fl
 from tests.algorithms import problems as p
 from tests.algorithms.problems import layers, sgd
 
+optimizers = tff.learning.optimizers
+SCHEDULED_YOGI = optimizers.schedule_learning_rate(optimizers.build_yogi(1, epsilon=0.0), abs)
 PRIVATE = tff.learning.dp_aggregator(noise_multiplier=0.1, clients_per_round=10)
 
 
@@ -14,10 +16,9 @@ def shared_model_fn():
     return lambda: p.classifier(model)
 
 
-def with_added_loss():
-    model = p.mlp()
-    model.add_loss(tf.reduce_mean(model.output))
-    return p.classifier(model)
+def other_loss_fn():
+    loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0)
+    return tff.learning.models.from_keras_model(p.mlp(4, 3), loss, p.SPEC)
 
 
 def regression_fn():
@@ -38,29 +39,14 @@ def regression_fn():
             {"model_fn": lambda: p.classifier(tf.keras.Sequential([layers.Dense(3)]))},
             "no weights yet",
         ),
-        (
-            {
-                "model_fn": lambda: p.classifier(
-                    p.chain(layers.Dense(4, activity_regularizer="l2", name="sparse"))
-                )
-            },
-            "'sparse' has an activity_regularizer",
-        ),
-        (
-            {
-                "model_fn": lambda: p.classifier(
-                    p.chain(layers.Lambda(lambda x: x * tf.cast(x != 0, x.dtype)))
-                )
-            },
-            "tf.not_equal",
-        ),
-        ({"model_fn": with_added_loss}, "add_loss"),
+        ({"client_optimizer": optimizers.build_adam(0.1, epsilon=0)}, "client_opt.* epsilon of 0"),
+        ({"server_optimizer": SCHEDULED_YOGI}, "server_optimizer has an epsilon of 0"),
         ({"keep": 1.5}, "keep"),
         ({"keep": {"frist": 2}}, r"frist.*first"),
         ({"keep": None}, "keep.*or a submodel_fn"),
         ({"keep": []}, "empty list"),
         ({"keep": None, "submodel_fn": lambda: p.classifier(p.mlp(9, 6))}, r"\b9\b"),
-        ({"keep": None, "submodel_fn": regression_fn}, "same loss"),
+        ({"keep": None, "submodel_fn": other_loss_fn}, "same loss"),
         ({"tier_of": lambda i: 0}, "keep as a list"),
         ({"keep": [0.5, 1.0], "tier_of": lambda i: {0: 1}[i]}, "tf.gather"),
         ({"average": "mean"}, "'holders' or 'cohort'"),

@@ -135,6 +135,7 @@ def test_a_non_finite_client_counts_as_an_empty_one(local, process):
     p.assert_identical(state, expected)
     assert all(np.isfinite(leaf).all() for leaf in tf.nest.flatten((state, metrics)))
     assert (metrics["clients_dropped"], metrics["train"]["num_examples"]) == (2, 6)
+    assert metrics["largest_update_client"] in (20, 21) and metrics["largest_update_norm"] > 0
     assert not np.array_equal(p.weights_of(state)[0], p.weights_of(start)[0])
 
 
@@ -145,7 +146,7 @@ def test_the_model_stays_when_every_client_is_dropped(local, name, process):
     compare = p.assert_close if name == "build_gossip" else p.assert_identical
     compare(p.weights_of(state), p.weights_of(start))
     assert (metrics["clients_dropped"], state.next_round) == (len(TOKENS), 4)
-    assert np.isnan(metrics["train"]["loss"])
+    assert np.isnan([metrics["train"]["loss"], metrics["largest_update_norm"]]).all()
     assert process.next(state, cohort()).metrics["clients_dropped"] == 0
 
 

@@ -56,15 +56,27 @@ def test_a_clipping_aggregator_equals_numpy(local):
     clipping = tff.aggregators.clipping_factory(0.05, tff.aggregators.MeanFactory())
     process = tff_fl.build_fed_avg(p.mlp_fn, client_optimizer=sgd(0.1), aggregator=clipping)
     start = p.weights_of(process.initialize())
-    expected = [np.float64(weight) for weight in start]
+    expected, norms = [np.float64(weight) for weight in start], {}
     for client_id, size in SIZES.items():
         delta = p.numpy_delta(start, *p.examples(client_id, size), 0.1)
-        shrink = min(1, 0.05 / np.sqrt(sum((d**2).sum() for d in delta)))
+        norms[client_id] = np.sqrt(sum((d**2).sum() for d in delta))
+        shrink = min(1, 0.05 / norms[client_id])
         for total, d in zip(expected, delta, strict=True):
             total += d * shrink * size / sum(SIZES.values())
     state, metrics = p.train(process, p.cohort(SIZES) + p.bad_clients())
     p.assert_close(p.weights_of(state), expected)
     assert metrics["aggregator"]["clipped_count"] > 0
+    assert metrics["largest_update_norm"] == pytest.approx(max(norms.values()), 1e-5)
+    assert metrics["largest_update_client"] == max(norms, key=norms.get)
+
+
+def test_privacy_hides_the_largest_update():
+    noisy = tff.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.0, 3, 1.0)
+    process = tff_fl.build_fed_avg(
+        p.mlp_fn, client_optimizer=sgd(0.1), aggregator=noisy, client_weighting="uniform"
+    )
+    assert "clients_dropped" in (metrics := str(process.next.type_signature.result.metrics))
+    assert "largest" not in metrics
 
 
 def test_dropped_clients_do_not_dilute_an_unweighted_aggregator(local):

@@ -9,7 +9,13 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_fl import private_api
-from tff_fl.algorithms.tracing import at_clients, local_computation, specs_of, type_of, zeros
+from tff_fl.algorithms.tracing import (
+    at_clients,
+    plain_computation,
+    specs_of,
+    type_of,
+    zeros,
+)
 from tff_fl.local.model_spec import Delta, ModelSpec
 from tff_fl.local.update import Update
 
@@ -35,6 +41,7 @@ class Averaging(NamedTuple):
 
     initialize: tff.Computation
     next: Callable[[tff.Value, tff.Value], tuple[tff.Value, tff.Value, dict[str, tff.Value]]]
+    private: bool = False
 
 
 class _Sums(NamedTuple):
@@ -62,12 +69,12 @@ def build_mean(update_type: tff.Type, coverage: Coverage) -> tff.Computation:
     def add(left: _Sums, right: _Sums) -> _Sums:
         return tf.nest.map_structure(tf.add, left, right)
 
-    sums_type = local_computation(update_type)(contribution).type_signature.result
-    zero = local_computation()(lambda: zeros(specs_of(sums_type)))
-    accumulate = local_computation(sums_type, update_type)(lambda s, u: add(s, contribution(u)))
-    merge = local_computation(sums_type, sums_type)(add)
+    sums_type = plain_computation(update_type)(contribution).type_signature.result
+    zero = plain_computation()(lambda: zeros(specs_of(sums_type)))
+    accumulate = plain_computation(sums_type, update_type)(lambda s, u: add(s, contribution(u)))
+    merge = plain_computation(sums_type, sums_type)(add)
 
-    @local_computation(sums_type)
+    @plain_computation(sums_type)
     def report(sums: _Sums) -> MeanUpdate:
         totals = sums.holders or tf.nest.map_structure(lambda _: sums.weight, sums.delta)
         held = [total > 0 for total in totals.trainable] if coverage.held else []
@@ -103,7 +110,7 @@ def with_aggregator(
     """
     process, private = _create(aggregator, spec, coverage, weighting)
 
-    @local_computation(update_type)
+    @plain_computation(update_type)
     def split(update: Update) -> Any:
         delta = update.delta
         return collections.OrderedDict(
@@ -123,7 +130,7 @@ def with_aggregator(
         split.type_signature.result.rest, Coverage(held=held_statistics if coverage.held else None)
     )
 
-    @local_computation(split.type_signature.result.mask, np.float32)
+    @plain_computation(split.type_signature.result.mask, np.float32)
     def weigh(masks: Any, weight: tf.Tensor) -> Any:
         # An unweighted aggregator divides by the number of clients, dropped ones included.
         counted = weight if process.is_weighted else tf.ones([])
@@ -148,10 +155,10 @@ def with_aggregator(
         shares = tff.federated_sum(tff.federated_map(weigh, (parts.mask, updates.weight)))
         results = (output.result, mean_of_rest(parts.rest), shares)
         types = [result.type_signature.member for result in results]
-        mean = tff.federated_map(local_computation(*types)(combine), results)
+        mean = tff.federated_map(plain_computation(*types)(combine), results)
         return output.state, mean, {"aggregator": output.measurements}
 
-    return Averaging(process.initialize, average)
+    return Averaging(process.initialize, average, private)
 
 
 def _create(

@@ -15,8 +15,8 @@ from tff_fl.algorithms.client import Client, client_type
 from tff_fl.algorithms.tracing import (
     at_clients,
     at_server,
-    in_order,
     local_computation,
+    plain_computation,
     specs_of,
     type_of,
     zeros,
@@ -83,15 +83,16 @@ def _build_pass(spec: ModelSpec, places: list[Place]) -> tff.Computation:
     """`(<ModelWeights@SERVER, {Client}@CLIENTS> -> <Moments, ...>@SERVER)`"""
     weights_type, one_client = type_of(spec.weight_specs), client_type(spec.input_spec)
 
+    model = MeasuredModel(spec, places)
+
     @local_computation(weights_type, one_client)
     def measure(weights: ModelWeights, client: Client) -> list[Moments]:
-        model = MeasuredModel(spec, places)
-        return in_order(lambda: model.measure(weights, client))
+        return model.measure(weights, client)
 
     moments_type = measure.type_signature.result
-    nothing = local_computation()(lambda: zeros(specs_of(moments_type)))
-    pool = local_computation(moments_type, moments_type)(lambda a, b: list(map(pooled, a, b)))
-    report = local_computation(moments_type)(lambda moments: moments)
+    nothing = plain_computation()(lambda: zeros(specs_of(moments_type)))
+    pool = plain_computation(moments_type, moments_type)(lambda a, b: list(map(pooled, a, b)))
+    report = plain_computation(moments_type)(lambda moments: moments)
 
     @tff.federated_computation(at_server(weights_type), at_clients(one_client))
     def run(weights: tff.Value, clients: tff.Value) -> Any:

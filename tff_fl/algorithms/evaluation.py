@@ -12,8 +12,8 @@ from tff_fl.algorithms.metrics import finalize
 from tff_fl.algorithms.server import constants_of
 from tff_fl.algorithms.tracing import (
     at_clients,
-    in_order,
     local_computation,
+    plain_computation,
     specs_of,
     type_of,
     zeros,
@@ -46,22 +46,23 @@ def build_evaluation(model_fn: ModelFn, *, seed: int = 0) -> tff.learning.templa
     spec = ModelSpec(model_fn, seed)
     weights_type = type_of(spec.weight_specs)
 
+    model = ClientModel(model_fn)
+
     @local_computation(weights_type, client_type(spec.input_spec))
     def measure(weights: ModelWeights, client: Client) -> Any:
-        model = ClientModel(model_fn)
 
         def run() -> Any:
             model.load(weights, spec.seed, 0, client.id)
             model.evaluate(client.data)
             return model.metrics()
 
-        sums = in_order(run)
+        sums = run()
         return sums, collections.OrderedDict(id=client.id, **finalize(spec, sums))
 
     sums_type, row_type = measure.type_signature.result
     sum_specs = specs_of(sums_type)
     initial_weights = constants_of(spec.variables)
-    first_state = local_computation()(lambda: EvaluationState(initial_weights(), zeros(sum_specs)))
+    first_state = plain_computation()(lambda: EvaluationState(initial_weights(), zeros(sum_specs)))
     state_type = first_state.type_signature.result
     table_specs = tf.nest.map_structure(
         lambda row: tf.TensorSpec([None, *row.shape], row.dtype), specs_of(row_type)
@@ -89,8 +90,8 @@ def build_evaluation(model_fn: ModelFn, *, seed: int = 0) -> tff.learning.templa
         )
         return tff.learning.templates.LearningProcessOutput(output[0], output[1])
 
-    get_weights = local_computation(state_type)(lambda state: state.global_model_weights)
-    set_weights = local_computation(state_type, weights_type)(
+    get_weights = plain_computation(state_type)(lambda state: state.global_model_weights)
+    set_weights = plain_computation(state_type, weights_type)(
         lambda _, weights: EvaluationState(weights, zeros(sum_specs))
     )
     return tff.learning.templates.LearningProcess(initialize, next_round, get_weights, set_weights)

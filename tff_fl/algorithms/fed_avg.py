@@ -10,7 +10,7 @@ from tff_fl.algorithms import averaging, server
 from tff_fl.algorithms.client import Client, client_type
 from tff_fl.algorithms.metrics import round_metrics
 from tff_fl.algorithms.origin import remembered
-from tff_fl.algorithms.tracing import at_clients, in_order, local_computation, type_of
+from tff_fl.algorithms.tracing import at_clients, local_computation, type_of
 from tff_fl.local.client_model import ClientModel
 from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
 from tff_fl.local.optimizers import ClientOptimizer, Optimizer
@@ -56,14 +56,15 @@ def build_fed_avg(
     training = LocalTraining(spec, optimizer, client_weighting, proximal_strength)
     the_server = server.Server(spec, server_optimizer)
 
+    model = ClientModel(model_fn)
+
     @local_computation(type_of(spec.weight_specs), np.int32, client_type(spec.input_spec))
     def train(
         weights: ModelWeights, round_number: tf.Tensor, client: Client
     ) -> tuple[Update, Report]:
-        model = ClientModel(model_fn)
-        update, metrics = in_order(lambda: training.run(model, weights, round_number, client))
+        update, metrics = training.run(model, weights, round_number, client)
         received = (weights, round_number)
-        return update, report_of(metrics, received=received, sent=update, weight=update.weight)
+        return update, report_of(metrics, client, update, received=received, sent=update)
 
     update_type, whole = train.type_signature.result[0], averaging.Coverage()
     if aggregator is None:
@@ -80,7 +81,7 @@ def build_fed_avg(
         round_number = tff.federated_broadcast(state.next_round)
         results = tff.federated_map(train, (weights, round_number, clients))
         state, measurements = the_server.apply(state, average, results[0])
-        metrics = round_metrics(spec, results[1], **measurements)
+        metrics = round_metrics(spec, results[1], average.private, **measurements)
         return tff.learning.templates.LearningProcessOutput(state, metrics)
 
     return server.learning_process(initialize, next_round)

@@ -10,7 +10,7 @@ from tff_fl.algorithms import averaging, server
 from tff_fl.algorithms.client import Client, client_type
 from tff_fl.algorithms.metrics import round_metrics
 from tff_fl.algorithms.origin import remembered
-from tff_fl.algorithms.tracing import at_clients, in_order, local_computation, type_of
+from tff_fl.algorithms.tracing import at_clients, local_computation, type_of
 from tff_fl.local.client_model import ClientModel
 from tff_fl.local.gradients import descent_direction
 from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
@@ -28,9 +28,9 @@ def build_fed_sgd(
 ) -> tff.learning.templates.LearningProcess:
     """Builds federated SGD.
 
-    Client i sends g_i, the gradient of its mean loss at the server's weights. The server steps with
-    sum(p_i * g_i) / sum(p_i). Without BatchNorm or dropout, that is one full-batch step on the
-    cohort's pooled data, however the clients batch it.
+    Client i sends g_i, the gradient of its loss on all its data at the server's weights. The server
+    steps with sum(p_i * g_i) / sum(p_i). Without BatchNorm or dropout the batches have no effect,
+    and for a plain mean over examples that is one full-batch step on the cohort's pooled data.
 
         process = build_fed_sgd(model_fn, server_optimizer=tff.learning.optimizers.build_adam(1e-3))
         state, metrics = process.next(process.initialize(), [Client(0, data_0), Client(1, data_1)])
@@ -48,19 +48,25 @@ def build_fed_sgd(
     require_optimizer(server_optimizer, "server_optimizer")
     require_weighting(client_weighting)
     spec = ModelSpec(model_fn, seed)
-    the_server = server.Server(spec, server_optimizer)
+    if any(loss.reduction == tf.keras.losses.Reduction.NONE for loss in spec.parts.losses):
+        raise ValueError(
+            "FedSGD needs one loss for all of a client's data, and this one has reduction='none'. "
+            "Use 'sum', which has the same gradient, or the default."
+        )
+    the_server = server.Server(spec, server_optimizer, constrained=True)
     one_client = client_type(spec.input_spec)
+
+    model = ClientModel(model_fn)
 
     @local_computation(type_of(spec.weight_specs), np.int32, one_client)
     def differentiate(
         weights: ModelWeights, round_number: tf.Tensor, client: Client
     ) -> tuple[Update, Report]:
-        model = ClientModel(model_fn)
-        update, metrics = in_order(
-            lambda: descent_direction(spec, model, weights, round_number, client, client_weighting)
+        update, metrics = descent_direction(
+            spec, model, weights, round_number, client, client_weighting
         )
         received = (weights, round_number)
-        return update, report_of(metrics, received=received, sent=update, weight=update.weight)
+        return update, report_of(metrics, client, update, received=received, sent=update)
 
     mean = averaging.build_mean(differentiate.type_signature.result[0], averaging.Coverage())
     average = averaging.without_state(mean)

@@ -15,12 +15,18 @@ from tff_fl.algorithms.metrics import round_metrics
 from tff_fl.algorithms.mixing import checked_matrix, spectral_gap
 from tff_fl.algorithms.node_weights import first_weights, mixed, repeated
 from tff_fl.algorithms.origin import remembered
-from tff_fl.algorithms.tracing import at_clients, in_order, local_computation, specs_of, type_of
+from tff_fl.algorithms.tracing import (
+    at_clients,
+    local_computation,
+    plain_computation,
+    specs_of,
+    type_of,
+)
 from tff_fl.local.client_model import ClientModel
 from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
 from tff_fl.local.node_training import Node, NodeInput, train_node
 from tff_fl.local.optimizers import ClientOptimizer, Optimizer
-from tff_fl.local.update import Report, size_in_bytes
+from tff_fl.local.update import Report, size_in_bytes, size_of
 
 
 class GossipState(NamedTuple):
@@ -68,7 +74,7 @@ def build_gossip(
     optimizer = ClientOptimizer(client_optimizer, client_learning_rate_decay)
     initial_weights, spread = server.constants_of(spec.variables), first_weights(spec, count, init)
 
-    @local_computation()
+    @plain_computation()
     def first_state() -> GossipState:
         weights = initial_weights()
         slots = repeated(optimizer.start(weights.trainable), count)
@@ -80,9 +86,9 @@ def build_gossip(
 
     @local_computation(state_type, type_of(tf.TensorSpec([None], tf.int32)))
     def seat(state: GossipState, ids: tf.Tensor) -> GossipState:
-        return state._replace(ids=in_order(lambda: _checked_ids(tf.sort(ids), state.ids)))
+        return state._replace(ids=(_checked_ids(tf.sort(ids), state.ids)))
 
-    @local_computation(state_type, np.int32)
+    @plain_computation(state_type, np.int32)
     def select_node(state: GossipState, client_id: tf.Tensor) -> NodeInput:
         row = tf.searchsorted(state.ids, client_id[tf.newaxis])[0]
         node = tf.nest.map_structure(lambda stack: tf.gather(stack, row), state.nodes)
@@ -105,12 +111,12 @@ def build_gossip(
         metrics = round_metrics(spec, trained[1], disagreement=output[1], spectral_gap=output[2])
         return tff.learning.templates.LearningProcessOutput(output[0], metrics)
 
-    @local_computation(state_type, state_type.global_model_weights)
+    @plain_computation(state_type, state_type.global_model_weights)
     def set_weights(state: GossipState, weights: ModelWeights) -> GossipState:
         nodes = state.nodes._replace(weights=repeated(spec.changeable(weights), count))
         return state._replace(global_model_weights=weights, nodes=nodes)
 
-    get_weights = local_computation(state_type)(lambda state: state.global_model_weights)
+    get_weights = plain_computation(state_type)(lambda state: state.global_model_weights)
     return tff.learning.templates.LearningProcess(initialize, next_round, get_weights, set_weights)
 
 
@@ -120,17 +126,18 @@ def _build_train(
     """`(<NodeInput, Client> -> <<row, Node>, Report>)`, with bytes counted along the edges."""
     edges = (matrix > 0) & ~np.eye(len(matrix), dtype=bool)
 
+    model = ClientModel(spec.model_fn)
+
     @local_computation(input_type, client_type(spec.input_spec))
     def train(received: NodeInput, client: Client) -> Any:
-        model = ClientModel(spec.model_fn)
-        node, metrics, usable = in_order(
-            lambda: train_node(spec, optimizer, model, received, client)
-        )
+        node, metrics, usable = train_node(spec, optimizer, model, received, client)
         down, up = (
             size_in_bytes(node.weights) * tf.gather(edges.sum(axis), received.row)
             for axis in (1, 0)
         )
-        return (received.row, node), Report(metrics, down, up, tf.cast(~usable, tf.int64))
+        changes = list(map(tf.subtract, node.weights.trainable, received.weights.trainable))
+        dropped = tf.cast(~usable, tf.int64)
+        return (received.row, node), Report(metrics, down, up, dropped, size_of(changes, client))
 
     return train
 
@@ -143,7 +150,7 @@ def _build_mix(spec: ModelSpec, matrix: np.ndarray, state_type: tff.Type) -> tff
         specs_of(tff.to_type((state_type.ids, state_type.nodes))),
     )
 
-    @local_computation(state_type, type_of(collected_specs))
+    @plain_computation(state_type, type_of(collected_specs))
     def mix(state: GossipState, collected: Any) -> Any:
         rows, nodes = collected
         order = tf.ensure_shape(tf.math.invert_permutation(rows), [len(matrix)])

@@ -13,7 +13,13 @@ from tff_fl.algorithms import averaging, server
 from tff_fl.algorithms.client import Client, client_type
 from tff_fl.algorithms.metrics import round_metrics
 from tff_fl.algorithms.origin import remembered
-from tff_fl.algorithms.tracing import at_clients, in_order, local_computation, type_of, zeros
+from tff_fl.algorithms.tracing import (
+    at_clients,
+    local_computation,
+    plain_computation,
+    type_of,
+    zeros,
+)
 from tff_fl.local.keys import KeyedTable
 from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
 from tff_fl.local.optimizers import ClientOptimizer, Optimizer
@@ -69,24 +75,27 @@ def build_keyed_fed_avg(
     the_server = server.Server(spec, server_optimizer)
     one_client = client_type(spec.input_spec)
 
+    token_model = keyed.token_model()
+
     @local_computation(one_client)
     def choose_keys(client: Client) -> tf.Tensor:
-        token_model = keyed.token_model()
-        return in_order(lambda: keyed.keys(token_model, client.data))
+        return keyed.keys(token_model, client.data)
 
-    @local_computation(type_of(spec.weight_specs))
+    @plain_computation(type_of(spec.weight_specs))
     def split(weights: ModelWeights) -> tuple[tf.Tensor, ModelWeights]:
         table = keyed.table_in(weights)
         return table, keyed.with_table(weights, table[:0])
 
     table_type, others_type = split.type_signature.result
 
-    @local_computation(table_type, np.int32)
+    @plain_computation(table_type, np.int32)
     def select_fn(table: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
         # Zeros for `no_key`, which lies past the end: TFF needs a row of one shape for every key.
         return tf.reduce_sum(table[key : key + 1], 0)
 
     rows_type = tff.SequenceType(select_fn.type_signature.result)
+    held_keys = tf.Variable(tf.zeros([keyed.num_keys], tf.int32))
+    model = keyed.client_model(held_keys)
 
     @local_computation(
         others_type, choose_keys.type_signature.result, rows_type, np.int32, one_client
@@ -98,16 +107,16 @@ def build_keyed_fed_avg(
         round_number: tf.Tensor,
         client: Client,
     ) -> tuple[Update, Report]:
-        model = keyed.client_model(keys)
+        held_keys.assign(keys)
         rows = selected.batch(keyed.num_keys, drop_remainder=True).get_single_element()
         weights = keyed.with_table(others, rows)
-        update, metrics = in_order(lambda: training.run(model, weights, round_number, client))
+        update, metrics = training.run(model, weights, round_number, client)
         if keyed.trainable:
             held = tf.math.count_nonzero(keys < keyed.no_key, dtype=tf.int32)
             delta = keyed.with_table(update.delta, keyed.table_in(update.delta)[:held])
             update = Update(delta, update.weight, keys[:held])
         received, sent = (others, rows, round_number), (keys, update)
-        return update, report_of(metrics, received=received, sent=sent, weight=update.weight)
+        return update, report_of(metrics, client, update, received=received, sent=sent)
 
     update_type = train.type_signature.result[0]
     average = averaging.without_state(
@@ -145,15 +154,15 @@ def _build_mean(spec: ModelSpec, keyed: KeyedTable, update_type: tff.Type) -> tf
 
         return tf.nest.map_structure(combined, left, right)
 
-    @local_computation()
+    @plain_computation()
     def nothing() -> Update:
         specs = keyed.with_table(spec.delta_specs, tf.TensorSpec([0, table.shape[1]], table.dtype))
         return Update(zeros(specs), tf.zeros([]), tf.zeros([0], tf.int32))
 
-    accumulate = local_computation(update_type, update_type)(lambda s, u: join(s, weighted(u)))
-    merge = local_computation(update_type, update_type)(join)
+    accumulate = plain_computation(update_type, update_type)(lambda s, u: join(s, weighted(u)))
+    merge = plain_computation(update_type, update_type)(join)
 
-    @local_computation(update_type)
+    @plain_computation(update_type)
     def report(sums: Update) -> averaging.MeanUpdate:
         delta = tf.nest.map_structure(lambda d: averaging.divide(d, sums.weight), sums.delta)
         rows = tf.scatter_nd(sums.indices[:, None], keyed.table_in(delta), table.shape)

@@ -1,13 +1,13 @@
 """From clients' reports to the metrics that a round returns."""
 
 import collections
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl.algorithms.tracing import local_computation
+from tff_fl.algorithms.tracing import local_computation, plain_computation, specs_of, zeros
 from tff_fl.local.model_spec import ModelSpec
 from tff_fl.local.update import Report
 
@@ -27,10 +27,11 @@ def finalize(spec: ModelSpec, sums: Any) -> collections.OrderedDict[str, Any]:
     )
 
 
-def round_metrics(spec: ModelSpec, reports: tff.Value, **others: tff.Value) -> tff.Value:
+def round_metrics(
+    spec: ModelSpec, reports: tff.Value, private: bool = False, **others: tff.Value
+) -> tff.Value:
     """Sums `{Report}@CLIENTS`, or a list of them by tier, and appends `others@SERVER`."""
-    total = tff.federated_sum(reports)
-    extra = tff.federated_zip(collections.OrderedDict(total=total, **others))
+    extra = tff.federated_zip(collections.OrderedDict(total=_total(reports), **others))
 
     def summary(report: Report) -> collections.OrderedDict[str, Any]:
         return collections.OrderedDict(
@@ -42,13 +43,39 @@ def round_metrics(spec: ModelSpec, reports: tff.Value, **others: tff.Value) -> t
 
     @local_computation(extra.type_signature.member)
     def summarise(values: Any) -> Any:
-        tiers: Sequence[Report] = values["total"]
+        tiers: Any = values["total"]
         if isinstance(tiers, Report):
-            metrics = summary(tiers)
+            total, metrics = tiers, summary(tiers)
         else:
-            metrics = summary(tf.nest.map_structure(lambda *parts: tf.add_n(parts), *tiers))
+            total = functools.reduce(_added, tiers)
+            metrics = summary(total)
             metrics["tiers"] = [summary(tier) for tier in tiers]
         metrics.update((name, values[name]) for name in others)
+        if not private:  # They would give one client away.
+            trained = total.metrics["loss"][1] > 0
+            metrics["largest_update_norm"] = tf.where(trained, total.size.norm, float("nan"))
+            metrics["largest_update_client"] = tf.where(trained, total.size.client, -1)
         return metrics
 
     return tff.federated_map(summarise, extra)
+
+
+def _total(reports: tff.Value) -> tff.Value:
+    report_type = reports.type_signature.member
+    nothing = plain_computation(lambda: zeros(specs_of(report_type)))
+    add = plain_computation(report_type, report_type)(
+        lambda a, b: _added(a, b) if isinstance(a, Report) else list(map(_added, a, b))
+    )
+    keep = plain_computation(report_type)(lambda total: total)
+    return tff.federated_aggregate(reports, nothing(), add, add, keep)
+
+
+def _added(left: Report, right: Report) -> Report:
+    """Of equal updates the lower id's is the larger, so that the cohort's order has no say."""
+    a, b = left.size, right.size
+    trained = [side.metrics["loss"][1] > 0 for side in (left, right)]
+    larger = (b.norm > a.norm) | (tf.equal(b.norm, a.norm) & (b.client < a.client))
+    size = tf.nest.map_structure(
+        functools.partial(tf.where, trained[1] & (larger | ~trained[0])), b, a
+    )
+    return tf.nest.map_structure(tf.add, left, right)._replace(size=size)

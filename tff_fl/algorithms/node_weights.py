@@ -35,7 +35,7 @@ def first_weights(spec: ModelSpec, nodes: int, init: str) -> Callable[[Delta], D
             stacklevel=4,
         )
     seeds = np.random.SeedSequence(spec.seed).generate_state(nodes).tolist()
-    models = [build_model(spec.model_fn, seed)[0].trainable_variables for seed in seeds]
+    models = [build_model(spec.model_fn, seed).trainable_variables for seed in seeds]
     stacks = [tf.stack(versions) for versions in zip(*models, strict=True)]
     if init == "scaled":
         # What every node starts with, such as a norm's scale of 1, does not shrink.

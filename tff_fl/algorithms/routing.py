@@ -8,16 +8,16 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_fl.algorithms.client import MAX_ID
-from tff_fl.algorithms.tracing import in_order, local_computation, specs_of, type_of
+from tff_fl.algorithms.tracing import local_computation, plain_computation, specs_of, type_of
 
 _GROWTH = 4
 
 
 def deliver(select_fn: tff.Computation, at_server: tff.Value, ids: tff.Value) -> tff.Value:
     """Gives each client `select_fn(at_server, id)`, and nothing else of `at_server`."""
-    keys = tff.federated_map(local_computation(np.int32)(lambda i: i[tf.newaxis]), ids)
+    keys = tff.federated_map(plain_computation(np.int32)(lambda i: i[tf.newaxis]), ids)
     bound = tff.federated_value(np.int32(MAX_ID + 1), tff.SERVER)
-    unwrap = local_computation(tff.SequenceType(select_fn.type_signature.result))(
+    unwrap = plain_computation(tff.SequenceType(select_fn.type_signature.result))(
         lambda sequence: sequence.get_single_element()
     )
     return tff.federated_map(unwrap, tff.federated_select(keys, bound, at_server, select_fn))
@@ -63,10 +63,10 @@ def collect(values: tff.Value, expected: int = 1) -> tff.Value:
 
     return tff.federated_aggregate(
         values,
-        local_computation()(lambda: [empty() for _ in range(levels)])(),
-        local_computation(stacks_type, row_type)(lambda s, row: in_order(lambda: append(s, row))),
-        local_computation(stacks_type, stacks_type)(lambda a, b: in_order(lambda: merge(a, b))),
-        local_computation(stacks_type)(lambda s: tf.nest.pack_sequence_as(row_specs, _joined(s))),
+        plain_computation()(lambda: [empty() for _ in range(levels)])(),
+        local_computation(stacks_type, row_type)(lambda s, row: append(s, row)),
+        local_computation(stacks_type, stacks_type)(lambda a, b: merge(a, b)),
+        plain_computation(stacks_type)(lambda s: tf.nest.pack_sequence_as(row_specs, _joined(s))),
     )
 
 

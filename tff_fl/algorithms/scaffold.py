@@ -14,7 +14,13 @@ from tff_fl.algorithms.metrics import round_metrics
 from tff_fl.algorithms.origin import remembered
 from tff_fl.algorithms.store_index import Position, Variate, mark_of
 from tff_fl.algorithms.stores import Layout, MemoryStore, Store
-from tff_fl.algorithms.tracing import at_clients, in_order, local_computation, type_of, zeros
+from tff_fl.algorithms.tracing import (
+    at_clients,
+    local_computation,
+    plain_computation,
+    type_of,
+    zeros,
+)
 from tff_fl.integers import is_integer
 from tff_fl.local.client_model import ClientModel
 from tff_fl.local.corrected_training import CorrectedResult, CorrectedTraining, Download
@@ -121,17 +127,18 @@ def _build_round(
     one_client, variate_type = client_type(spec.input_spec), type_of(variate_specs)
     download_specs = Download(spec.weight_specs, variate_specs, tf.TensorSpec([], tf.int32))
 
-    @local_computation()
+    @plain_computation()
     def first_state() -> ScaffoldState:
         slots, no_mark = the_server.initial_optimizer_state(), tf.zeros([], tf.int64)
         return ScaffoldState(
             initial_weights(), slots, zeros(variate_specs), no_mark, tf.constant(1)
         )
 
+    model = ClientModel(spec.model_fn)
+
     @local_computation(type_of(download_specs), one_client, variate_type)
     def train(received: Download, client: Client, variate: Any) -> CorrectedResult:
-        model = ClientModel(spec.model_fn)
-        return in_order(lambda: training.run(model, received, client, variate))
+        return training.run(model, received, client, variate)
 
     mean = averaging.build_mean(train.type_signature.result.update, averaging.Coverage())
 

@@ -8,7 +8,8 @@ import tensorflow_federated as tff
 
 from tff_fl.algorithms.averaging import Averaging, MeanUpdate
 from tff_fl.algorithms.ensemble import Ensemble
-from tff_fl.algorithms.tracing import at_server, in_order, local_computation, type_of
+from tff_fl.algorithms.tracing import at_server, local_computation, plain_computation, type_of
+from tff_fl.autograph import converted
 from tff_fl.local import optimizers
 from tff_fl.local.model_spec import Delta, ModelSpec, ModelWeights
 
@@ -25,8 +26,11 @@ class ServerState(NamedTuple):
 class Server:
     """Steps the model by `optimizer`, taking minus the mean update as the gradient."""
 
-    def __init__(self, spec: ModelSpec, optimizer: optimizers.Optimizer | None) -> None:
-        self._spec = spec
+    def __init__(
+        self, spec: ModelSpec, optimizer: optimizers.Optimizer | None, constrained: bool = False
+    ) -> None:
+        """`constrained` applies the weights' constraints, for clients that take no step."""
+        self._spec, self._constrained = spec, constrained
         self._optimizer = (
             tff.learning.optimizers.build_sgdm(1.0) if optimizer is None else optimizer
         )
@@ -37,7 +41,7 @@ class Server:
 
     def state_type(self) -> tff.Type:
         """The type of the state when no aggregator adds to it."""
-        optimizer_type = local_computation()(self.initial_optimizer_state).type_signature.result
+        optimizer_type = plain_computation()(self.initial_optimizer_state).type_signature.result
         weights_type = type_of(self._spec.weight_specs)
         round_type = type_of(tf.TensorSpec([], tf.int32))
         return tff.to_type(ServerState(weights_type, optimizer_type, (), round_type))
@@ -46,7 +50,7 @@ class Server:
         """`( -> ServerState@SERVER)`"""
         weights = constants_of(self._spec.variables)
 
-        @local_computation(aggregator_initialize.type_signature.result.member)
+        @plain_computation(aggregator_initialize.type_signature.result.member)
         def first_state(aggregator: Any) -> ServerState:
             return ServerState(
                 weights(), self.initial_optimizer_state(), aggregator, tf.constant(1)
@@ -86,6 +90,13 @@ class Server:
             slots, trainable = optimizers.take_step(
                 self._optimizer, state.optimizer, old.trainable, gradients
             )
+            if self._constrained:
+                trainable = [
+                    converted(variable.constraint)(value) if variable.constraint else value
+                    for variable, value in zip(
+                        self._spec.variables.trainable, trainable, strict=True
+                    )
+                ]
             if mean.held:
                 trainable, slots = _where_held(
                     mean.held, (trainable, slots), (old.trainable, state.optimizer), old.trainable
@@ -94,7 +105,7 @@ class Server:
             return tf.nest.flatten((Delta(trainable, statistics), slots))
 
         before = (old, state.optimizer)
-        flat = in_order(lambda: tf.cond(mean.usable, stepped, lambda: tf.nest.flatten(before)))
+        flat = tf.cond(mean.usable, stepped, lambda: tf.nest.flatten(before))
         changed, slots = tf.nest.pack_sequence_as(before, flat)
         return state._replace(
             global_model_weights=self._spec.with_changed(state.global_model_weights, changed),
@@ -140,12 +151,12 @@ def weight_accessors(
 ) -> tuple[tff.Computation, tff.Computation]:
     """Gets and sets the model in any state that is a named tuple with `global_model_weights`."""
 
-    @local_computation(state_type)
+    @plain_computation(state_type)
     def get_weights(state: Any) -> ModelWeights:
         weights = state.global_model_weights
         return ensemble.joined(weights) if ensemble else weights
 
-    @local_computation(state_type, state_type.global_model_weights)
+    @plain_computation(state_type, state_type.global_model_weights)
     def set_weights(state: Any, weights: ModelWeights) -> Any:
         return state._replace(
             global_model_weights=ensemble.parted(weights) if ensemble else weights

@@ -16,7 +16,12 @@ from tff_fl.algorithms.ensemble import Ensemble
 from tff_fl.algorithms.metrics import round_metrics
 from tff_fl.algorithms.origin import remembered
 from tff_fl.algorithms.tiers import Keep, TierOf, Tiers
-from tff_fl.algorithms.tracing import at_clients, at_server, in_order, local_computation, type_of
+from tff_fl.algorithms.tracing import (
+    at_clients,
+    at_server,
+    local_computation,
+    type_of,
+)
 from tff_fl.local.client_model import ClientModel
 from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
 from tff_fl.local.optimizers import ClientOptimizer, Optimizer
@@ -116,7 +121,7 @@ def build_submodel_fed_avg(
         slices = select(state.global_model_weights, state.next_round, clients.id)
         outputs = client_update(slices, clients)
         state, measurements = the_server.apply(state, mean, outputs.update)
-        metrics = round_metrics(spec, outputs.report, **measurements)
+        metrics = round_metrics(spec, outputs.report, mean.private, **measurements)
         return tff.learning.templates.LearningProcessOutput(state, metrics)
 
     ensemble = Ensemble(tiers, rescale) if selection == "blocks" else None
@@ -226,7 +231,7 @@ def _select_fn(tiers: Tiers, selection: Any) -> tff.Computation:
         def cut(tier: int) -> Any:
             return tiers.select(tier, weights, round_number, client_id, selection)
 
-        narrow, indices = in_order(lambda: tiers.in_tier(client_id, cut))
+        narrow, indices = tiers.in_tier(client_id, cut)
         return Slice(narrow, indices, round_number)
 
     return select_fn
@@ -252,9 +257,10 @@ def _client_update(
 ) -> tff.Computation:
     one_client = client_type(tiers.spec.input_spec)
 
+    models = [ClientModel(tiers.model_fn(tier, rescale)) for tier in range(len(tiers.plans))]
+
     @local_computation(slice_type, one_client)
     def train(received: Slice, client: Client) -> ClientOutput:
-        models = [ClientModel(tiers.model_fn(tier, rescale)) for tier in range(len(tiers.plans))]
 
         def in_own_tier(tier: int) -> tuple[Update, Any]:
             return training.run(models[tier], received.weights, received.round, client)
@@ -263,14 +269,14 @@ def _client_update(
             update, metrics = tiers.in_tier(client.id, in_own_tier)
             delta = tiers.scatter(update.delta, received.indices) if padded else update.delta
             update = Update(delta, update.weight, received.indices)
-            report: Any = report_of(metrics, received=received, sent=update, weight=update.weight)
+            report: Any = report_of(metrics, client, update, received=received, sent=update)
             if tiers.listed:
                 own = tiers.tier(client.id)
                 report = [zeros_unless(tf.equal(own, tier), report) for tier in range(len(models))]
             total_loss, examples = metrics["loss"]
             return ClientOutput(update, report, total_loss / examples)
 
-        return in_order(run)
+        return run()
 
     @tff.federated_computation(at_clients(slice_type), at_clients(one_client))
     def client_update(slices: tff.Value, clients: tff.Value) -> tff.Value:

@@ -7,9 +7,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from tff_fl import private_api
+from tff_fl import autograph, private_api
 from tff_fl.local import model_checks
-from tff_fl.local.model_spec import Delta, ModelFn, ModelSpec, ModelWeights, build_model
+from tff_fl.local.model_spec import (
+    Delta,
+    ModelFn,
+    ModelSpec,
+    ModelWeights,
+    build_model,
+    checked_model,
+)
 from tff_fl.slicing import plan_submodel
 from tff_fl.slicing.matching import plan_matching
 
@@ -100,10 +107,8 @@ class Tiers:
         plan, submodel_fn = self.plans[tier], self._submodel_fn
 
         def narrow_model_fn() -> Any:
-            parts = private_api.keras_parts(submodel_fn()) if submodel_fn else None
-            return self.spec.wrap(
-                plan.scale_inputs(parts.model if parts else plan.submodel(), rescale)
-            )
+            model = build_model(submodel_fn, 0).parts.model if submodel_fn else plan.submodel()
+            return self.spec.wrap(plan.scale_inputs(model, rescale))
 
         return narrow_model_fn
 
@@ -112,13 +117,8 @@ class Tiers:
 
 
 def _checked_model(spec: ModelSpec, submodel_fn: ModelFn) -> tf.keras.Model:
-    (model, parts), (_, again) = (
-        build_model(submodel_fn, spec.seed, "submodel_fn") for _ in range(2)
-    )
-    model_checks.require_no_equality_operator(model)
-    model_checks.require_fresh(parts.model, again.model, "submodel_fn")
+    parts = checked_model(submodel_fn, spec.seed, "submodel_fn").parts
     model_checks.require_fresh(parts.model, spec.keras_model, "submodel_fn")
-    model_checks.require_trainable_in_tff(parts.model)
 
     def objective(of: private_api.KerasParts) -> Any:
         losses = [(type(loss).__name__, loss.get_config()) for loss in of.losses]
@@ -133,10 +133,11 @@ def _checked_model(spec: ModelSpec, submodel_fn: ModelFn) -> tf.keras.Model:
 
 
 def _traced(tier_of: TierOf) -> Callable[[tf.Tensor], tf.Tensor]:
-    traced = tf.function(lambda client_id: tf.reshape(tf.cast(tier_of(client_id), tf.int32), []))
+    def tier(client_id: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tf.cast(autograph.converted(tier_of)(client_id), tf.int32), [])
+
     try:
-        # Traced here once and for all: inside TFF's graphs, `==` on tensors is plain False.
-        return traced.get_concrete_function(tf.TensorSpec([], tf.int32))
+        return autograph.traced(tier, tf.TensorSpec([], tf.int32))
     except (TypeError, NotImplementedError, KeyError) as error:
         raise TypeError(
             "tier_of gets the client's id as a tensor. Use TensorFlow in it, such as "

@@ -1,44 +1,101 @@
-"""Turns TensorFlow code that may build Keras objects into TFF computations."""
+"""Turns TensorFlow 2 code, Keras models included, into TFF computations."""
 
+import contextlib
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl import private_api
-from tff_fl.local.model_spec import no_batch_norm_warning
+from tff_fl import autograph, private_api
+
+# For tensor arithmetic of our own, which needs none of `local_computation` and traces faster.
+plain_computation = tff.tensorflow.computation
+
+_TABLE_KEYS = (tf.string, tf.int64, tf.int32)
+_TABLE_VALUES = (*_TABLE_KEYS, tf.float32, tf.float64, tf.bool)
 
 
 def local_computation(*types: Any) -> Callable[[Callable[..., Any]], tff.Computation]:
-    """`tff.tensorflow.computation`, leaving Keras as it was."""
+    """Like `tff.tensorflow.computation`, but the function means what it would in `tf.function`.
+
+    TFF traces under a TensorFlow 1 graph, where `==` on tensors is plain False, reads need not
+    follow writes, and Keras switches the whole process to its old classes. Here none of that
+    happens. Build models and variables before the function, as for `tf.function`: each call of the
+    computation gets its own copies, which start from the values that they had when it was traced.
+    """
 
     def trace(function: Callable[..., Any]) -> tff.Computation:
-        with private_api.keras_bases_restored(), no_batch_norm_warning():
-            try:
-                return tff.tensorflow.computation(function, *types)
-            except ValueError as error:
-                if "defined in FuncGraph(name=predict_on_batch" not in str(error):
-                    raise
-                raise ValueError(
-                    "The model calls add_loss on its activations, which TFF cannot run. Move that "
-                    "term into the loss, or use a kernel_regularizer."
-                ) from error
+        specs = []
+
+        @functools.wraps(function)
+        def note_specs(*args: Any, **kwargs: Any) -> tuple[()]:
+            specs.append(tf.nest.map_structure(tf.type_spec_from_value, _plain((args, kwargs))))
+            return ()
+
+        tff.tensorflow.computation(note_specs, *types)
+        traced = autograph.traced(
+            lambda given: autograph.converted(function)(*given[0], **given[1]), *specs
+        )
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            traced.set_external_captures(list(map(_copied_into_graph, traced.captured_inputs)))
+            return traced(_plain((args, kwargs)))
+
+        return tff.tensorflow.computation(call, *types)
 
     return trace
 
 
-def in_order(function: Callable[[], Any]) -> Any:
-    """Runs `function` as a `tf.function`, the only place where reads follow writes to variables."""
-    traced = tf.function(function, autograph=False).get_concrete_function()
-    traced.set_external_captures([_copied_if_eager(tensor) for tensor in traced.captured_inputs])
-    return traced()
+def _plain(values: Any) -> Any:
+    """With tuples and dicts in place of TFF's anonymous structures, which `tf.nest` cannot open."""
+
+    def opened(value: Any) -> Any:
+        if isinstance(value, tff.structure.Struct):
+            return _plain(tff.structure.to_odict_or_tuple(value, recursive=False))
+        return value
+
+    return tf.nest.map_structure(opened, values)
 
 
-def _copied_if_eager(tensor: tf.Tensor) -> tf.Tensor:
-    """A user's function may close over a `tf.constant`, which TFF's graph cannot refer to."""
-    is_eager = not tf.is_symbolic_tensor(tensor) and tensor.dtype.is_numpy_compatible
-    return tf.constant(tensor.numpy()) if is_eager else tensor
+def _copied_into_graph(captured: tf.Tensor) -> tf.Tensor:
+    """TFF's graph cannot refer to an eager constant, variable or lookup table."""
+    if captured.dtype.is_numpy_compatible:
+        return tf.constant(captured.numpy())
+    with private_api.eagerly():
+        value = private_api.value_behind(captured)
+        entries = _table_entries(captured) if value is None else None
+    if entries is not None:
+        keys, values = entries
+        start = tf.lookup.KeyValueTensorInitializer(keys, values)
+        return tf.lookup.StaticHashTable(start, tf.zeros([], start.value_dtype)).resource_handle
+    assert value is not None
+    is_zero = value.dtype != object and not value.any()
+    return tf.Variable(tf.zeros(value.shape, value.dtype) if is_zero else value).handle
+
+
+def _table_entries(handle: tf.Tensor) -> list[np.ndarray]:
+    if handle.dtype == tf.resource:
+        # A table's handle does not tell its types, and an export with the wrong ones aborts.
+        for keys, values in itertools.product(_TABLE_KEYS, _TABLE_VALUES):
+            with contextlib.suppress(tf.errors.OpError):
+                tf.raw_ops.LookupTableFindV2(
+                    table_handle=handle,
+                    keys=tf.zeros([0], keys),
+                    default_value=tf.zeros([], values),
+                )
+                exported = tf.raw_ops.LookupTableExportV2(
+                    table_handle=handle, Tkeys=keys, Tvalues=values
+                )
+                return [part.numpy() for part in exported]
+    raise TypeError(
+        "A traced function uses a dataset, an iterator or another resource from outside it. It may "
+        "close over constants, variables and lookup tables; pass anything else as an argument."
+    )
 
 
 def type_of(specs: Any) -> tff.Type:

@@ -1,13 +1,14 @@
 """A client's Keras model, and the one loop over its data that every algorithm uses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
 from tff_fl import private_api, seeds
 from tff_fl.local import strided_convolutions
-from tff_fl.local.model_spec import ModelFn, ModelWeights
+from tff_fl.local.model_spec import ModelFn, ModelWeights, build_model
+from tff_fl.local.objective import Batch
 
 Carry = TypeVar("Carry")
 
@@ -20,24 +21,20 @@ class Work(NamedTuple):
 
 
 class ClientModel:
-    """Build it in a TFF computation but outside `tf.function`; call its methods inside one."""
+    """Build it outside a `local_computation`, and call its methods inside one."""
 
     def __init__(self, model_fn: ModelFn) -> None:
         with tf.variable_creator_scope(_start_at_zero):
-            self.model = model_fn()
-        parts = private_api.keras_parts(self.model)
-        assert parts is not None, "ModelSpec has checked model_fn."
-        self.keras_model = parts.model
+            self.model = build_model(model_fn, 0)
+        self.keras_model = self.model.parts.model
         strided_convolutions.subsample_first(self.keras_model)
         self.variables = ModelWeights(
             list(self.model.trainable_variables), list(self.model.non_trainable_variables)
         )
-        self._random_state = None
-        if random_layers := private_api.random_layers(self.keras_model):
-            self._random_state = tf.Variable(tf.zeros([3], tf.int64), trainable=False)
-            generator = tf.random.Generator(state=self._random_state, alg="philox")
-            for layer in random_layers:
-                private_api.draw_from(layer, generator)
+        # A computation holds its variables' first values, unless those are zero.
+        for variable in tf.nest.flatten(self.variables):
+            variable.assign(tf.zeros_like(variable))
+        self._generator = tf.random.Generator.from_state([0, 0, 0], "philox")
 
     def load(
         self, weights: ModelWeights, seed: int, round_number: tf.Tensor, client_id: tf.Tensor
@@ -50,9 +47,16 @@ class ClientModel:
         for layer in private_api.all_layers(self.keras_model):
             if isinstance(layer, tf.keras.layers.Normalization):
                 layer.finalize_state()  # Or it would use what its variables held when it was built.
-        if self._random_state is not None:
+        for metric in private_api.metrics_of_layers(self.keras_model):
+            for variable in metric.variables:  # Keras counts some among the weights.
+                variable.assign(tf.zeros_like(variable))
+        if private_api.random_layers(self.keras_model):
             stream = seeds.stream(seed, seeds.Purpose.DROPOUT, round_number, client_id)
-            self._random_state.assign(tf.concat([[0], stream], 0))
+            self._generator.state.assign(tf.concat([[0], stream], 0))
+
+    def __call__(self, x: Any, training: bool) -> Any:
+        with private_api.drawing_from(self.keras_model, self._generator):
+            return self.model.predict_on_batch(x, training)
 
     def weights(self) -> ModelWeights:
         return tf.nest.map_structure(lambda variable: variable.read_value(), self.variables)
@@ -66,6 +70,7 @@ class ClientModel:
         dataset: tf.data.Dataset,
         step: Callable[[Carry, list[Any], tf.Tensor], Carry],
         carry: Carry,
+        factors: Sequence[Any] | None = None,
     ) -> tuple[Carry, Work]:
         """Calls `step(carry, gradients, batch_size)` for each batch.
 
@@ -74,12 +79,11 @@ class ClientModel:
 
         def one_batch(state: tuple[Carry, Work], batch: Any) -> tuple[Carry, Work]:
             carry, work = state
+            batch = Batch.of(batch)
             with tf.GradientTape() as tape:
-                output = self.model.forward_pass(batch, training=True)
-            gradients = tape.gradient(
-                output.loss, self.variables.trainable, unconnected_gradients="zero"
-            )
-            size = tf.cast(output.num_examples, tf.int64)
+                loss = self.model.measure(batch, self(batch.x, training=True), factors)
+            gradients = tape.gradient(loss, self.variables.trainable, unconnected_gradients="zero")
+            size = tf.cast(batch.size, tf.int64)
             return step(carry, gradients, size), Work(work.examples + size, work.steps + 1)
 
         nothing = tf.zeros([], tf.int64)
@@ -87,7 +91,8 @@ class ClientModel:
 
     def evaluate(self, dataset: tf.data.Dataset) -> None:
         def one_batch(count: tf.Tensor, batch: Any) -> tf.Tensor:
-            self.model.forward_pass(batch, training=False)
+            batch = Batch.of(batch)
+            self.model.measure(batch, self(batch.x, training=False))
             return count + 1
 
         fold(dataset, one_batch, tf.constant(0))
@@ -110,7 +115,7 @@ def fold(dataset: tf.data.Dataset, step: Callable[[Carry, Any], Carry], carry: C
 
 
 def _start_at_zero(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
-    """Skips the random initializers: they would run for every client, only to be overwritten."""
+    """Skips the random initializers: their values would only be overwritten."""
     shape, dtype = arguments.get("shape"), arguments.get("dtype")
     if arguments.get("trainable") and shape is not None and dtype is not None:
         arguments["initial_value"] = lambda: tf.zeros(shape, dtype)

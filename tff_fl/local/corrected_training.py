@@ -61,7 +61,7 @@ class CorrectedTraining:
             both._replace(delta=delta),
             change,
             tf.cond(both.weight > 0, lambda: mean_gradient, lambda: variate),
-            report_of(metrics, received=received, sent=both, weight=both.weight),
+            report_of(metrics, client, both._replace(delta=delta), received=received, sent=both),
         )
 
 

@@ -5,8 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tff_fl.local.client_model import ClientModel
+from tff_fl import autograph
+from tff_fl.local.client_model import ClientModel, fold
 from tff_fl.local.model_spec import Delta, ModelSpec, ModelWeights
+from tff_fl.local.objective import Batch
 from tff_fl.local.update import Update, checked_update
 
 
@@ -18,16 +20,39 @@ def descent_direction(
     client: Any,
     client_weighting: str,
 ) -> tuple[Update, Any]:
-    """Minus the gradient of the mean loss at `weights`, as an update; and the metrics' sums."""
+    """Minus the gradient of the loss on all the data at once, and the metrics' sums."""
     model.load(weights, spec.seed, round_number, client.id)
     zeros = [tf.zeros(weight.shape, weight.dtype) for weight in model.variables.trainable]
     # Weighing each batch by its size keeps a short last batch from counting as a full one.
-    sums, work = model.train(client.data, add_gradients, zeros)
+    sums, work = model.train(client.data, add_gradients, zeros, _factors(model, client.data))
     statistics = tf.nest.map_structure(
         tf.subtract, *(spec.changeable(each).statistics for each in (model.weights(), weights))
     )
     delta = Delta(divided(sums, -work.examples), statistics)
     return checked_update(delta, model.metrics(), work, client_weighting)
+
+
+def _factors(model: ClientModel, dataset: tf.data.Dataset) -> list[tf.Tensor | None]:
+    """What makes each loss that of all the data as one batch, if it is no mean over examples."""
+    objective = model.model.objective
+    needed: list[bool] = []
+
+    def divisors(element: Any) -> tf.Tensor:
+        batch = Batch.of(element)
+        found = objective.divisors(batch, model(batch.x, training=False))
+        needed[:] = [divisor is not None for divisor in found]
+        size = tf.cast(batch.size, tf.float64)
+        return tf.stack([size, *(size if divisor is None else divisor for divisor in found)])
+
+    counted = autograph.traced(divisors, dataset.element_spec)
+    if not any(needed):
+        return [None] * len(needed)
+    nothing = tf.zeros([1 + len(needed)], tf.float64)
+    examples, *totals = tf.unstack(fold(dataset, lambda sums, b: sums + counted(b), nothing))
+    return [
+        examples / tf.where(total > 0, total, 1) if is_needed else None
+        for total, is_needed in zip(totals, needed, strict=True)
+    ]
 
 
 def add_gradients(

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from tff_fl.integers import is_integer
 from tff_fl.local.client_model import ClientModel, fold
-from tff_fl.local.model_checks import inputs_and_labels
 from tff_fl.local.model_spec import Delta, ModelSpec
+from tff_fl.local.objective import Batch
 from tff_fl.slicing.embedding import EmbeddingTable
 from tff_fl.slicing.rebuild import replace_call
 
@@ -56,7 +56,7 @@ class KeyedTable:
         always = tf.constant(self._always, tf.int64)
 
         def count(seen: Any, batch: Any) -> Any:
-            tokens = self._checked(token_model(inputs_and_labels(batch)[0], training=False))
+            tokens = self._checked(token_model(Batch.of(batch).x, training=False))
             tokens = tokens[tf.reduce_all(tf.not_equal(tokens[:, None], always), 1)]
             distinct, places = tf.unique(tf.concat([seen[0], tokens], 0))
             counts = tf.concat([seen[1], tf.ones_like(tokens)], 0)
@@ -74,7 +74,7 @@ class KeyedTable:
         spare = tf.fill([self.num_keys - tf.size(keys)], self.no_key)
         return tf.ensure_shape(tf.concat([tf.cast(keys, tf.int32), spare], 0), [self.num_keys])
 
-    def client_model(self, keys: tf.Tensor) -> ClientModel:
+    def client_model(self, keys: tf.Variable) -> ClientModel:
         """Takes the server's token numbers, so masks and other layers see them unchanged."""
 
         def model_fn() -> Any:

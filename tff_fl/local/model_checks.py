@@ -1,15 +1,17 @@
-"""Refuses, before training, the models that would fail obscurely or learn the wrong thing."""
+"""Refuses, before training, the models that would fail obscurely or not train as in Keras."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from tff_fl import private_api
+from tff_fl import autograph, private_api
+from tff_fl.local.keras_model import KerasModel
+from tff_fl.local.objective import Batch, Head
 
 _losses = tf.keras.losses
-_REGRESSION_LOSSES = (
+_ENTRY_BY_ENTRY = (
     _losses.CosineSimilarity,
     _losses.Huber,
     _losses.LogCosh,
@@ -19,11 +21,19 @@ _REGRESSION_LOSSES = (
     _losses.MeanSquaredLogarithmicError,
     _losses.Poisson,
 )
-
-
-def inputs_and_labels(batch: Any) -> tuple[Any, Any]:
-    """Splits a batch, or its spec, as TFF does."""
-    return (batch["x"], batch["y"]) if isinstance(batch, Mapping) else (batch[0], batch[1])
+_STEPS_OF_FIT = ("train_step", "test_step", "compute_loss", "compute_metrics")
+_IN_PLACE_OF_ADAPT = {"Normalization": "mean= and variance=", "Discretization": "bin_boundaries="}
+_UNSEEDED_OPS = (
+    "Multinomial",
+    "ParameterizedTruncatedNormal",
+    "RandomGamma",
+    "RandomPoissonV2",
+    "RandomShuffle",
+    "RandomStandardNormal",
+    "RandomUniform",
+    "RandomUniformInt",
+    "TruncatedNormal",
+)
 
 
 def require_fresh(first: tf.keras.Model, second: tf.keras.Model, name: str = "model_fn") -> None:
@@ -34,55 +44,81 @@ def require_fresh(first: tf.keras.Model, second: tf.keras.Model, name: str = "mo
         )
 
 
-def require_trainable_in_tff(model: tf.keras.Model) -> None:
+def require_plain_keras(model: tf.keras.Model) -> None:
+    for method in _STEPS_OF_FIT:
+        if not getattr(model, method).__module__.startswith("keras."):
+            raise ValueError(
+                f"The model {model.name!r} overrides {method}, which clients would not run. Put "
+                "that code into the loss, a metric or a layer's add_loss."
+            )
     for layer in private_api.all_layers(model):
-        if layer.activity_regularizer is not None:
+        is_lookup = hasattr(layer, "get_vocabulary")
+        if getattr(layer, "is_adapted", False) or (is_lookup and _has_table_as_weight(layer)):
+            kind = type(layer).__name__
             raise ValueError(
-                f"Layer {layer.name!r} has an activity_regularizer, which TFF cannot run. Remove "
-                "it, or use a kernel_regularizer."
+                f"Layer {layer.name!r} ({kind}) learns from adapt(), which would pool the clients' "
+                "data at each call of model_fn. Compute the figures once, outside it, and pass "
+                f"them to the layer as {_IN_PLACE_OF_ADAPT.get(kind, 'vocabulary=')}."
             )
-    for weight in model.trainable_weights:
-        if weight.constraint is not None:
-            warnings.warn(f"TFF's optimizers ignore the constraint on {weight.name}.", stacklevel=2)
 
 
-def require_labels_fit(model: Any, parts: private_api.KerasParts) -> None:
-    """Keras broadcasts a regression's labels against its predictions without a word."""
-    inputs, labels = inputs_and_labels(model.input_spec)
-    try:
-        predictions = model.predict_on_batch.get_concrete_function(inputs, True).structured_outputs
-    except ValueError as error:
-        raise ValueError(
-            f"The model does not take the inputs of input_spec, {inputs}. Make the two agree. "
-            f"Keras said: {str(error).strip()}"
-        ) from error
-    if len(parts.losses) == 1:
-        labels, predictions = [labels], [predictions]
-    for index, loss in enumerate(parts.losses):
-        if not isinstance(loss, _REGRESSION_LOSSES):
-            continue
-        wanted, given = (
-            [tensor.shape.as_list() for tensor in tf.nest.flatten(side[index])]
-            for side in (labels, predictions)
+def check_forward_pass(model: KerasModel) -> None:
+    """Traces the model, so that labels that do not fit show now, and makes its metrics."""
+    spec, keras_model = Batch.of(model.input_spec), model.parts.model
+
+    def compare(x: Any, y: Any, weights: Any) -> None:
+        try:
+            outputs = model.predict_on_batch(x)
+        except ValueError as error:
+            raise ValueError(
+                f"The model does not take the inputs of input_spec, {spec.x}. Make the two agree. "
+                f"Keras said: {str(error).strip()}"
+            ) from error
+        heads = model.objective.compared(Batch(x, y, weights), outputs)
+        for loss, head in zip(model.objective.losses, heads, strict=True):
+            if head is not None:
+                _require_labels_fit(loss, head, len(heads))
+        model.measure(Batch(x, y, weights), outputs)
+
+    generator = tf.random.Generator.from_seed(0, alg="philox")
+    with private_api.drawing_from(keras_model, generator):
+        graph = autograph.traced(compare, *spec).graph.as_graph_def()
+    if model.objective.is_joint and len(model.objective.names) > 1:
+        warnings.warn(
+            f"{type(model.objective.losses[0]).__name__} gets all the model's outputs at once, as "
+            "in TFF. Keras would apply it to each: for that, pass a list with a loss per output.",
+            stacklevel=2,
         )
-        if [shape[1:] for shape in wanted] != [shape[1:] for shape in given]:
-            raise ValueError(
-                f"{type(loss).__name__} would compare labels of shape "
-                f"{', '.join(map(str, wanted))} with predictions of shape "
-                f"{', '.join(map(str, given))}. Reshape the labels or change the model's output so "
-                "that the shapes are equal."
-            )
+    for culprit in dict.fromkeys(_unseeded(graph, keras_model)):
+        warnings.warn(
+            f"{culprit} calls tf.random itself, so its draws do not follow the seed: the run will "
+            "not repeat, and after tf.random.set_seed clients may share them. Draw through a Keras "
+            "layer instead, such as GaussianNoise(1.0)(tf.zeros_like(x), training=True).",
+            stacklevel=2,
+        )
 
 
-def require_no_equality_operator(model: Any) -> None:
-    """TFF traces under a TensorFlow 1 graph, where `tensor != 0` is Python's True, unannounced."""
-    graph = model.forward_pass.get_concrete_function(model.input_spec, True).graph.as_graph_def()
+def _has_table_as_weight(layer: tf.keras.layers.Layer) -> bool:
+    return not all(isinstance(weight, tf.Variable) for weight in layer.weights)
+
+
+def _require_labels_fit(loss: tf.keras.losses.Loss, head: Head, heads: int) -> None:
+    """Keras broadcasts a regression's labels against its predictions without a word."""
+    if not isinstance(loss, _ENTRY_BY_ENTRY) or private_api.is_custom(loss):
+        return
+    wanted, given = ([t.shape.as_list() for t in tf.nest.flatten(side)] for side in head[:2])
+    if [shape[1:] for shape in wanted] != [shape[1:] for shape in given]:
+        per_head = ", with a tuple of one label tensor per output" if heads > 1 else ""
+        raise ValueError(
+            f"{type(loss).__name__} would compare labels of shape {', '.join(map(str, wanted))} "
+            f"with predictions of shape {', '.join(map(str, given))}. Reshape the labels or change "
+            f"the model's output so that the shapes are equal{per_head}."
+        )
+
+
+def _unseeded(graph: Any, model: tf.keras.Model) -> Iterator[str]:
+    layers = {layer.name for layer in private_api.all_layers(model)[1:]}
     for nodes in graph.node, *(function.node_def for function in graph.library.function):
-        for node in nodes:
-            # Only the operators switch this attribute off; `tf.equal` leaves it on.
-            strict = node.attr.get("incompatible_shape_error")
-            if node.op in ("Equal", "NotEqual") and strict is not None and not strict.b:
-                raise ValueError(
-                    f"The model, its loss or a metric compares tensors with == or != (at "
-                    f"{node.name}), which inside TFF is a constant. Use tf.equal or tf.not_equal."
-                )
+        for node in (node for node in nodes if node.op in _UNSEEDED_OPS):
+            scopes = [scope for scope in node.name.split("/") if scope in layers]
+            yield f"Layer {scopes[-1]!r}" if scopes else "The model, its loss or a metric"

@@ -1,8 +1,7 @@
 """Everything that a builder needs to know of a `model_fn`, read from an eager model."""
 
-import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -11,6 +10,7 @@ import tensorflow_federated as tff
 from tff_fl import private_api
 from tff_fl.integers import is_integer
 from tff_fl.local import model_checks
+from tff_fl.local.keras_model import KerasModel
 
 ModelFn = Callable[[], tff.learning.models.VariableModel]
 ModelWeights: TypeAlias = tff.learning.models.ModelWeights
@@ -28,7 +28,7 @@ class ModelSpec:
 
     model_fn: ModelFn
     seed: int
-    model: tff.learning.models.VariableModel
+    model: KerasModel
     parts: private_api.KerasParts
     keras_model: tf.keras.Model
     input_spec: Any
@@ -42,13 +42,10 @@ class ModelSpec:
             raise ValueError(f"seed is {seed!r}; give a whole number from 0 to 2**63 - 1.")
         self.model_fn = model_fn
         self.seed = int(seed)
-        self.model, self.parts = build_model(model_fn, self.seed)
+        self.model = checked_model(model_fn, self.seed)
+        self.parts = self.model.parts
         self.keras_model = self.parts.model
         self.input_spec = self.model.input_spec
-        model_checks.require_fresh(self.keras_model, build_model(model_fn, self.seed)[1].model)
-        model_checks.require_trainable_in_tff(self.keras_model)
-        model_checks.require_labels_fit(self.model, self.parts)
-        model_checks.require_no_equality_operator(self.model)
 
         self.variables = ModelWeights(
             list(self.model.trainable_variables), list(self.model.non_trainable_variables)
@@ -83,21 +80,21 @@ class ModelSpec:
         value_of = dict(zip(map(id, self.keras_model.weights), values, strict=True))
         return tf.nest.map_structure(lambda variable: value_of[id(variable)], self.variables)
 
-    def wrap(self, keras_model: tf.keras.Model) -> tff.learning.models.VariableModel:
+    def wrap(self, keras_model: tf.keras.Model) -> KerasModel:
         """Gives another Keras model, such as a narrower one, this one's loss and metrics."""
-        several = len(self.parts.losses) > 1
-        return tff.learning.models.from_keras_model(
-            keras_model,
-            loss=list(self.parts.losses) if several else self.parts.losses[0],
-            input_spec=self.input_spec,
-            loss_weights=list(self.parts.loss_weights) if several else None,
-            metrics=list(self.parts.metric_fns),
-        )
+        parts = self.parts._replace(model=keras_model)
+        return KerasModel(parts, self.input_spec, self.model.objective.names)
 
 
-def build_model(
-    model_fn: ModelFn, seed: int, name: str = "model_fn"
-) -> tuple[tff.learning.models.VariableModel, private_api.KerasParts]:
+def checked_model(model_fn: ModelFn, seed: int, name: str = "model_fn") -> KerasModel:
+    model = build_model(model_fn, seed, name)
+    model_checks.require_plain_keras(model.parts.model)
+    model_checks.require_fresh(model.parts.model, build_model(model_fn, seed).parts.model, name)
+    model_checks.check_forward_pass(model)
+    return model
+
+
+def build_model(model_fn: ModelFn, seed: int, name: str = "model_fn") -> KerasModel:
     """Calls `model_fn` with initial weights that depend on `seed` alone."""
     fix = (
         "Pass a function that builds a new Keras model and returns "
@@ -108,9 +105,13 @@ def build_model(
     with (
         private_api.keras_initializers_seeded(seed),
         private_api.fresh_layer_names(),
-        no_batch_norm_warning(),
+        warnings.catch_warnings(),
     ):
+        # TFF warns that BatchNorm's statistics are never updated; here they are.
+        warnings.filterwarnings("ignore", "Batch Normalization contains non-trainable")
         model = model_fn()
+    if isinstance(model, KerasModel):
+        return model
     parts = private_api.keras_parts(model)
     if parts is None:
         kind = "bare Keras model" if isinstance(model, tf.keras.Model) else type(model).__name__
@@ -120,15 +121,7 @@ def build_model(
             f"{name} returned a model that has no weights yet. Start it with "
             "tf.keras.Input(shape), or call model.build(shape)."
         )
-    return model, parts
-
-
-@contextlib.contextmanager
-def no_batch_norm_warning() -> Iterator[None]:
-    """TFF warns that BatchNorm's statistics are never updated; here they are."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Batch Normalization contains non-trainable")
-        yield
+    return KerasModel(parts, model.input_spec)
 
 
 def _joined(weights: ModelWeights | Delta) -> list[Any]:

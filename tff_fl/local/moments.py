@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tff_fl import private_api
 from tff_fl.local.client_model import ClientModel, fold
-from tff_fl.local.model_checks import inputs_and_labels
 from tff_fl.local.model_spec import ModelSpec, ModelWeights
+from tff_fl.local.objective import Batch
 from tff_fl.local.update import zeros_unless
 from tff_fl.slicing.rebuild import replace_call
 
@@ -58,12 +58,12 @@ def learning_norms(spec: ModelSpec) -> list[Place]:
     for place, layer in norms.items():
         replace_call(layer, spy_on(place))
     forward = tf.function(lambda inputs: spec.keras_model(inputs, training=True))
-    forward.get_concrete_function(inputs_and_labels(spec.input_spec)[0])
+    forward.get_concrete_function(Batch.of(spec.input_spec).x)
     return sorted(learning)
 
 
 class MeasuredModel:
-    """Build it in a TFF computation but outside `tf.function`; call `measure` inside one."""
+    """Build it outside a `local_computation`, and call `measure` inside one."""
 
     def __init__(self, spec: ModelSpec, places: Sequence[Place]) -> None:
         self._model = ClientModel(spec.model_fn)
@@ -75,8 +75,8 @@ class MeasuredModel:
         self._model.load(weights, 0, tf.constant(0), client.id)
 
         def one_batch(finite: tf.Tensor, batch: Any) -> tf.Tensor:
-            inputs, _ = inputs_and_labels(batch)
-            self._model.keras_model(inputs, training=False)
+            inputs = Batch.of(batch).x
+            self._model(inputs, training=False)
             return finite & _all_finite(inputs)  # An activation may swallow a NaN.
 
         finite = fold(client.data, one_batch, tf.constant(True))

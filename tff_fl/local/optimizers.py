@@ -8,6 +8,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_fl import private_api
+from tff_fl.autograph import converted
 
 Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
 _RATE = "learning_rate"
@@ -19,6 +20,11 @@ def require_optimizer(optimizer: object, name: str) -> None:
         raise TypeError(
             f"{name} is a {kind}; Keras optimizers and functions that make one do not work here. "
             "Pass a TFF optimizer, such as tff.learning.optimizers.build_sgdm(0.1)."
+        )
+    if private_api.optimizer_epsilon(optimizer) == 0:
+        raise ValueError(
+            f"{name} has an epsilon of 0, so a weight whose gradient is zero would turn into NaN. "
+            "Give a small positive one, such as 1e-7."
         )
 
 
@@ -87,7 +93,16 @@ class ClientOptimizer:
         return self._optimizer.set_hparams(state, hparams)
 
     def step(self, state: Any, variables: Sequence[tf.Variable], gradients: Sequence[Any]) -> Any:
-        """Updates `variables` and returns the next state."""
+        """Updates `variables`, within their constraints, and returns the next state."""
+        state = self._free_step(state, variables, gradients)
+        for variable in variables:
+            if variable.constraint is not None:
+                variable.assign(converted(variable.constraint)(variable), read_value=False)
+        return state
+
+    def _free_step(
+        self, state: Any, variables: Sequence[tf.Variable], gradients: Sequence[Any]
+    ) -> Any:
         if not private_api.is_plain_sgd(self._optimizer):
             values = [variable.read_value() for variable in variables]
             state, values = take_step(self._optimizer, state, values, gradients)

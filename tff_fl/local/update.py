@@ -19,13 +19,19 @@ class Update(NamedTuple):
     indices: Any  # {group: units held}; empty for a whole model.
 
 
+class UpdateSize(NamedTuple):
+    norm: tf.Tensor  # Over the trainable weights.
+    client: tf.Tensor
+
+
 class Report(NamedTuple):
-    """A client's measurements, in a form that adds up over a cohort."""
+    """A client's measurements. All but `size` add up over a cohort."""
 
     metrics: Any
     bytes_down: tf.Tensor
     bytes_up: tf.Tensor
     clients_dropped: tf.Tensor
+    size: UpdateSize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,9 +98,15 @@ def zeros_unless(condition: tf.Tensor, values: Any) -> Any:
     return tf.cond(condition, lambda: values, lambda: tf.nest.map_structure(tf.zeros_like, values))
 
 
-def report_of(metrics: Any, *, received: Any, sent: Any, weight: tf.Tensor) -> Report:
-    dropped = tf.cast(tf.equal(weight, 0), tf.int64)
-    return Report(metrics, size_in_bytes(received), size_in_bytes(sent), dropped)
+def report_of(metrics: Any, client: Any, update: Update, *, received: Any, sent: Any) -> Report:
+    dropped = tf.cast(tf.equal(update.weight, 0), tf.int64)
+    size = size_of(update.delta.trainable, client)
+    return Report(metrics, size_in_bytes(received), size_in_bytes(sent), dropped, size)
+
+
+def size_of(changes: list[tf.Tensor], client: Any) -> UpdateSize:
+    halves = [tf.nn.l2_loss(tf.cast(change, tf.float32)) for change in changes]
+    return UpdateSize(tf.sqrt(tf.add_n([tf.zeros([]), *halves])) * 2**0.5, client.id)
 
 
 def size_in_bytes(tensors: Any) -> tf.Tensor:

@@ -10,7 +10,7 @@ from tff_fl.slicing import axes
 from tff_fl.slicing.axes import Axes, Axis, Counts, Units
 from tff_fl.slicing.names import stable_names
 from tff_fl.slicing.rebuild import Changes, rebuild
-from tff_fl.slicing.recipes import ModelRecipe, Recipe, snapshot, with_sublayers
+from tff_fl.slicing.recipes import ModelRecipe, Recipe, callable_losses, snapshot, with_sublayers
 from tff_fl.slicing.walk import walk
 
 
@@ -59,7 +59,7 @@ class Layout:
             for layer in with_sublayers(model)
             if layer.built
         }
-        self._loss_count = sum(isinstance(loss, tf.Tensor) for loss in model.losses)
+        self._loss_count = callable_losses(model)
 
     def counts(self, kept: Mapping[str, int]) -> Counts:
         return {self.groups[name]: count for name, count in kept.items()}
@@ -101,7 +101,7 @@ class Layout:
                 "The narrow copy trains other weights than the full model. "
                 "Freeze whole layers, by setting `trainable` on them."
             )
-        if self._loss_count and len(model.losses) < self._loss_count:
+        if callable_losses(model) < self._loss_count:
             raise ValueError(
                 "The model has a loss from add_loss(callable), which is bound to the full weights. "
                 "Use the layers' regularizer arguments, such as kernel_regularizer."

@@ -83,6 +83,11 @@ def with_sublayers(layer: Layer) -> list[Layer]:
     return list({id(found): found for found in [layer, *inner]}.values())
 
 
+def callable_losses(model: tf.keras.Model) -> int:
+    """How many regularizers and other functions it has. `losses` also holds its last call's."""
+    return sum(len(layer._callable_losses) for layer in with_sublayers(model))
+
+
 def shape_of(tensor: Any) -> Shape:
     shape = tf.TensorShape(getattr(tensor, "shape", None))
     return None if shape.rank is None else tuple(shape.as_list())

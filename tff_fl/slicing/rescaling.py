@@ -102,6 +102,7 @@ def _scale_first_input(layer: Layer, by_axis: Mapping[int, np.ndarray]) -> None:
 
 @tf.autograph.experimental.do_not_convert
 def _scaled(x: tf.Tensor, by_axis: Mapping[int, np.ndarray]) -> tf.Tensor:
+    mask = getattr(x, "_keras_mask", None)  # Attention reads it from the tensor itself.
     for axis, factors in by_axis.items():
         if (factors == factors[0]).all():
             x = x * tf.constant(factors[0], x.dtype)
@@ -109,4 +110,6 @@ def _scaled(x: tf.Tensor, by_axis: Mapping[int, np.ndarray]) -> tf.Tensor:
             # A grouped convolution's kernel spans one group of its input's channels.
             per_channel = np.tile(factors, x.shape[axis] // len(factors))
             x = x * tf.constant(_along(per_channel, axis, x.shape.rank), x.dtype)
+    if mask is not None:
+        x._keras_mask = mask
     return x

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tff_fl import autograph
 from tff_fl.seeds import Purpose, stream
 from tff_fl.slicing.blocks import block_indices, checked_block_count
 from tff_fl.slicing.importance import unit_norms
@@ -60,13 +61,12 @@ def select(selection: Selection, context: SelectionContext, layout: Layout) -> I
 
 
 def _own(selection: Callable[[SelectionContext], Any], context: SelectionContext) -> Indices:
-    if tf.compat.v1.executing_eagerly_outside_functions():
+    if tf.executing_eagerly():
         return _checked(selection(context), context)
 
-    @tf.function
     def choose(**tensors: Any) -> Indices:
         inner = dataclasses.replace(context, **tensors)
-        return _checked(selection(inner), inner)
+        return _checked(autograph.converted(selection)(inner), inner)
 
     # Under a v1 graph, as in TFF, `==` on tensors is plain False. A new thread is outside it.
     tensors = {"round": context.round, "client_id": context.client_id, "weights": context.weights}
@@ -75,7 +75,7 @@ def _own(selection: Callable[[SelectionContext], Any], context: SelectionContext
         tensors,
     )
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        traced = thread.submit(choose.get_concrete_function, **specs).result()
+        traced = thread.submit(autograph.traced, choose, **specs).result()
     return traced(**tensors)
 
 

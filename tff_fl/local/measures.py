@@ -1,0 +1,115 @@
+"""A model's metrics, updated and named as Keras's `fit` and `evaluate` do it."""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_fl import autograph, private_api
+from tff_fl.local.objective import Batch, Objective
+
+MetricFn = Callable[[], tf.keras.metrics.Metric]
+_COUNTERS = {
+    "num_examples": tff.learning.metrics.NumExamplesCounter,
+    "num_batches": tff.learning.metrics.NumBatchesCounter,
+}
+
+
+class _Measure(NamedTuple):
+    make: MetricFn
+    metric: tf.keras.metrics.Metric
+    output: int | None = None  # None for a metric that takes all labels and outputs at once.
+
+
+class Measures:
+    def __init__(self, parts: private_api.KerasParts, objective: Objective) -> None:
+        self._model, self._objective = parts.model, objective
+        self._compared: dict[str, _Measure] = {}
+        self._specs: dict[str, Any] = {}
+        several = len(objective.names) > 1
+        for at, output in enumerate(objective.names):
+            given = parts.metric_fns
+            for name, make in given.get(output, []) if isinstance(given, Mapping) else given:
+                metric = make()
+                # TFF's wrapper gives a metric all the outputs, and users' own metrics rely on that.
+                if parts.from_tff and private_api.is_custom(metric):
+                    self._compared[name] = _Measure(make, metric)
+                else:
+                    full_name = f"{output}_{name}" if several else name
+                    self._compared[full_name] = _Measure(make, metric, at)
+        names = [f"{name}_loss" for name in objective.names] if len(objective.losses) > 1 else []
+        self._loss = _new(tf.keras.metrics.Mean)
+        self._head_losses = {name: _new(tf.keras.metrics.Mean) for name in names}
+        self._counters = {n: _new(make) for n, make in _COUNTERS.items() if n not in self._compared}
+
+    def update(self, batch: Batch, outputs: Any, losses: Sequence[Any], total: tf.Tensor) -> None:
+        heads = functools.cache(lambda: self._objective.heads(batch, outputs))
+        is_nested = tf.nest.is_nested(outputs) or tf.nest.is_nested(batch.y)
+        for name, (_, metric, at) in self._compared.items():
+            if at is None and is_nested:
+                arguments = {"y_true": batch.y, "y_pred": outputs}
+            elif (head := heads()[at or 0]) is not None:
+                arguments = {"y_true": head.labels, "y_pred": head.output}
+                if (mask := private_api.mask_of(head.output)) is not None:
+                    arguments["sample_weight"] = mask
+            else:
+                continue
+            metric.update_state(**arguments)
+            self._specs[name] = tf.nest.map_structure(tf.type_spec_from_value, arguments)
+        size = batch.size
+        self._loss.metric.update_state(total, size)
+        for measure, value in zip(self._head_losses.values(), losses, strict=False):
+            if value is not None:
+                measure.metric.update_state(value, size)
+        for counter in self._counters.values():
+            counter.metric.update_state(y_true=tf.range(size))
+
+    def variables(self) -> collections.OrderedDict[str, list[tf.Variable]]:
+        """Complete only after an update, at which some metrics make theirs."""
+        return collections.OrderedDict(
+            (name, list(measure.metric.variables)) for name, measure in self._all().items()
+        )
+
+    def finalizers(self) -> collections.OrderedDict[str, Callable[[list[tf.Tensor]], Any]]:
+        """For each metric, a function from the values of its variables to its result."""
+        return collections.OrderedDict(
+            (name, _finalizer(measure.make, self._specs.get(name)))
+            for name, measure in self._all().items()
+        )
+
+    def _all(self) -> dict[str, _Measure]:
+        compared = {name: each for name, each in self._compared.items() if name in self._specs}
+        of_layers = {
+            metric.name: _Measure(functools.partial(private_api.new_metric, metric), metric)
+            for metric in private_api.metrics_of_layers(self._model)
+        }
+        return of_layers | compared | {"loss": self._loss} | self._head_losses | self._counters
+
+
+def _new(make: MetricFn) -> _Measure:
+    return _Measure(make, make())
+
+
+def _first_update(metric: tf.keras.metrics.Metric, **arguments: Any) -> None:
+    metric.update_state(**arguments)
+
+
+def _finalizer(make: MetricFn, specs: Any) -> Callable[[list[tf.Tensor]], Any]:
+    def finalize(values: list[tf.Tensor]) -> Any:
+        with private_api.new_variables_allowed():  # The caller may be in another graph.
+            metric = make()
+            if len(metric.variables) < len(values):
+                autograph.traced(functools.partial(_first_update, metric), **specs)
+
+        @tf.function  # In TFF's graphs, only this has reads follow writes.
+        def result(values: list[tf.Tensor]) -> Any:
+            for variable, value in zip(metric.variables, values, strict=True):
+                variable.assign(value)
+            return metric.result()
+
+        return result(values)
+
+    return finalize

@@ -1,0 +1,150 @@
+"""A model's loss on a batch, as Keras's `fit` computes it."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tff_fl import private_api
+from tff_fl.autograph import converted
+
+_Reduction = tf.keras.losses.Reduction
+
+
+class Batch(NamedTuple):
+    x: Any
+    y: Any
+    sample_weight: Any = None
+
+    @classmethod
+    def of(cls, batch: Any) -> "Batch":
+        """Splits a batch, or its spec: a tuple, or a mapping with these fields' names."""
+        if isinstance(batch, Mapping):
+            return cls(batch["x"], batch["y"], batch.get("sample_weight"))
+        return cls(*batch)
+
+    @property
+    def size(self) -> tf.Tensor:
+        first = tf.nest.flatten(self.x)[0]
+        is_ragged = isinstance(first, tf.RaggedTensor)
+        return first.nrows(tf.int32) if is_ragged else tf.shape(first)[0]
+
+
+class Head(NamedTuple):
+    """What one loss compares. The weights include the output's mask."""
+
+    labels: Any
+    output: Any
+    weights: Any
+
+
+class Objective:
+    """The weighted losses of a model's outputs. An output without labels has none."""
+
+    def __init__(self, parts: private_api.KerasParts, output_names: Sequence[str]) -> None:
+        self.names = list(output_names)
+        self.losses, self._loss_weights = list(parts.losses), list(parts.loss_weights)
+        self._from_tff = parts.from_tff
+        # TFF's wrapper gives a lone loss all the outputs, and users' own losses rely on that.
+        self.is_joint = (
+            parts.from_tff and len(self.losses) == 1 and private_api.is_custom(self.losses[0])
+        )
+        if len(self.losses) == 1 and not self.is_joint:
+            self.losses *= len(self.names)
+            self._loss_weights *= len(self.names)
+
+    def heads(self, batch: Batch, outputs: Any) -> list[Head | None]:
+        """One for each output."""
+        labels = self._by_output(batch.y, outputs, "labels")
+        weights = self._by_output(batch.sample_weight, outputs, "sample weights")
+        return [
+            None if y is None else _head(y, output, weight)
+            for y, output, weight in zip(labels, tf.nest.flatten(outputs), weights, strict=True)
+        ]
+
+    def compared(self, batch: Batch, outputs: Any) -> list[Head | None]:
+        """One for each loss."""
+        if self.is_joint and (tf.nest.is_nested(outputs) or tf.nest.is_nested(batch.y)):
+            return [Head(batch.y, outputs, None)]
+        return self.heads(batch, outputs)
+
+    def values(self, batch: Batch, outputs: Any, factors: Sequence[Any] | None = None) -> list[Any]:
+        """Each loss's value. One that has a factor is that times its sum, per example."""
+        values: list[Any] = []
+        for at, head in enumerate(self.compared(batch, outputs)):
+            loss = self.losses[at]
+            if head is None:
+                values.append(None)
+            elif factors is None or factors[at] is None:
+                values.append(loss(head.labels, head.output, sample_weight=head.weights))
+            else:
+                summing = copy.copy(loss)
+                summing.reduction = _Reduction.SUM
+                total = summing(head.labels, head.output, sample_weight=head.weights)
+                values.append(total * tf.cast(factors[at] / _real(batch.size), total.dtype))
+        return values
+
+    def total(self, values: Sequence[Any], penalties: Sequence[tf.Tensor]) -> tf.Tensor:
+        terms = [
+            value if weight == 1 else value * weight
+            for value, weight in zip(values, self._loss_weights, strict=True)
+            if value is not None
+        ]
+        return tf.add_n(private_api.in_common_dtype([*terms, *penalties]))
+
+    def divisors(self, batch: Batch, outputs: Any) -> list[tf.Tensor | None]:
+        """What each loss divides its sum by: 0 if by nothing, and None if just by the examples."""
+        divisors: list[tf.Tensor | None] = []
+        for loss, head in zip(self.losses, self.compared(batch, outputs), strict=True):
+            if head is None or type(loss).__call__ is not tf.keras.losses.Loss.__call__:
+                divisors.append(None)
+            elif loss.reduction == _Reduction.SUM:
+                divisors.append(_real(0))
+            else:
+                divisors.append(_counted_terms(loss, head))
+        return divisors
+
+    def _by_output(self, given: Any, outputs: Any, what: str) -> list[Any]:
+        if not tf.nest.is_nested(given):
+            return [given] * len(self.names)
+        if isinstance(given, Mapping):
+            keys = self.names
+            if isinstance(outputs, Mapping):
+                keys = sorted(outputs)
+            if given and given.keys() <= set(keys):
+                return [given.get(key) for key in keys]
+        elif len(given) == len(self.names) and self._from_tff and not isinstance(outputs, Mapping):
+            return list(given)  # A user's loss may take a structure of labels for its one output.
+        elif len(tf.nest.flatten(given)) == len(self.names):
+            return tf.nest.flatten(given)
+        found = f"the keys {list(given)}" if isinstance(given, Mapping) else f"{len(given)} parts"
+        names = sorted(outputs) if isinstance(outputs, Mapping) else self.names
+        raise ValueError(
+            f"The {what} have {found}, and the model has the outputs {names}. Give one tensor for "
+            "all outputs, a tuple with one for each, or a dict by those names."
+        )
+
+
+def _head(labels: Any, output: Any, weights: Any) -> Head:
+    if tf.nest.is_nested(labels):
+        return Head(labels, output, private_api.mask_of(output))
+    return Head(*private_api.matched_and_masked(labels, output, weights))
+
+
+def _counted_terms(loss: tf.keras.losses.Loss, head: Head) -> tf.Tensor | None:
+    terms = converted(loss.call)(head.labels, head.output)
+    masks = [
+        mask for part in (head.output, terms) if (mask := private_api.mask_of(part)) is not None
+    ]
+    if not masks:
+        per_example = terms.shape[1:].is_fully_defined()
+        return None if per_example else _real(tf.size(terms))
+    mask = masks[0] if len(masks) == 1 else masks[0] & masks[1]
+    return tf.math.divide_no_nan(
+        tf.reduce_sum(_real(mask)) * _real(tf.size(terms)), _real(tf.size(mask))
+    )
+
+
+def _real(count: Any) -> tf.Tensor:
+    return tf.cast(count, tf.float64)
