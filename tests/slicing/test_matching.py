@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.slicing.old_graphs import v1_session
 from tests.slicing.proof import L, assert_close, graph, predict, randomize, sample_inputs, stack
-from tff_fl.private_api import keras_bases_restored
 from tff_fl.slicing.matching import plan_matching
 
 
@@ -72,7 +72,7 @@ def test_a_users_model_built_in_a_v1_graph_can_be_scaled():
     indices = plan.indices(0)
     expected = plan.export(weights, indices)(x).numpy()
     values = [value.numpy() for value in plan.gather(weights, indices)]
-    with keras_bases_restored(), tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    with v1_session() as session:
         narrow = plan.scale_inputs(build(2), "sqrt")
         session.run([w.assign(value) for w, value in zip(narrow.weights, values, strict=True)])
         assert_close(session.run(narrow(tf.constant(x), training=False)), expected)

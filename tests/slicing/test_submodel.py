@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.slicing.catalogue import CASES, WHOLE
+from tests.slicing.old_graphs import v1_session
 from tests.slicing.proof import (
     L,
     assert_close,
@@ -14,7 +15,6 @@ from tests.slicing.proof import (
     sample_inputs,
     stack,
 )
-from tff_fl.private_api import keras_bases_restored
 from tff_fl.slicing import plan_submodel, register_layer_rule
 
 
@@ -71,7 +71,7 @@ def test_a_v1_graph_gets_the_same_model(case):
     expected = predict(plan.export(weights, indices), x)
     values = [value.numpy() for value in plan.gather(weights, indices)]
     x, flags = tf.nest.map_structure(np.asarray, x), trainable(model)
-    with keras_bases_restored(), tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    with v1_session() as session:
         narrow = plan.scale_inputs(plan.submodel(), "sqrt")
         assert trainable(narrow) == flags
         session.run([w.assign(value) for w, value in zip(narrow.weights, values, strict=True)])

@@ -49,7 +49,7 @@ def from_keras_model(
     input_spec = _checked_spec(input_spec)
     names, keys = _outputs_of(keras_model, input_spec)
     losses = _for_each_output(loss, keys, "loss")
-    if wrong := [each for each in losses if not isinstance(each, Loss)]:
+    if wrong := [each for each in losses if not isinstance(each, tf.keras.losses.Loss)]:
         raise TypeError(
             f"loss holds {wrong[0]!r}; pass objects such as tf.keras.losses.MeanSquaredError()."
         )
