@@ -1,7 +1,8 @@
 """Every private TFF, Keras and TensorFlow name that tff_fl uses, each with its reason.
 
 A port to other versions of those libraries starts here. `slicing`, which must not import TFF, also
-knows some Keras internals: in `recipes.py`, `names.py`, `rescaling.py` and `rules/operations.py`.
+knows some Keras internals: in `recipes.py`, `names.py`, `rebuild.py`, `rescaling.py` and
+`rules/operations.py`.
 AutoGraph's are in `autograph.py`, for the same reason.
 """
 

@@ -28,7 +28,7 @@ def rebuild(model: ModelRecipe, changes: Changes) -> dict[Recipe, Layer]:
     for recipe, layer in reversed(builder.built.items()):
         family = [layer] if isinstance(recipe, ModelRecipe) else with_sublayers(layer)
         if recipe.source is not None:  # Any layer may have one, and few configs hold it.
-            layer.activity_regularizer = recipe.source.activity_regularizer
+            layer._activity_regularizer = recipe.source._activity_regularizer
         for member, trainable in zip(family, recipe.trainable, strict=False):
             if member.trainable != trainable:
                 member.trainable = trainable
