@@ -1,5 +1,6 @@
 """How every binary starts, helps and fails. Nothing here imports TensorFlow until asked to."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -9,6 +10,8 @@ import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
+
+from tff_fl.console import Forgiving
 
 from .options import Groups, Options, help_text
 
@@ -25,6 +28,22 @@ def run_command(
 ) -> None:
     """Calls `work` with the parsed flags, and ends any failure with one line and a status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    output: Any = Forgiving(sys.stdout)
+    errors: Any = Forgiving(sys.stderr)
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
+        try:
+            _run(work, about, groups, arguments, takes_paths)
+        finally:
+            output.flush()
+
+
+def _run(
+    work: Callable[[Options], None],
+    about: str | None,
+    groups: Groups,
+    arguments: Sequence[str],
+    takes_paths: bool,
+) -> None:
     if asked := {"-h", "-help", "--help", "--helpshort", "--helpfull"}.intersection(arguments):
         print((about or "").strip(), help_text(groups, full="--helpfull" in asked), sep="\n")
         print("\n--flagfile=FILE reads flags, --traceback shows a stack, --helpfull explains all.")
@@ -67,7 +86,7 @@ def start_tensorflow() -> None:
         def invoke(self, comp: Any, arg: Any) -> Any:
             raise RuntimeError("A computation was called outside the runtime of --runtime.")
 
-    # TFF's default context would start a worker that outlives us, and its destructor fails at exit.
+    # TFF's default context would start a worker of its own without a word.
     tff.framework.set_default_context(NoRuntime())
 
 

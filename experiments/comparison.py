@@ -3,11 +3,10 @@
 import dataclasses
 import re
 import statistics
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
@@ -15,7 +14,8 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 from tff_fl import durable
 
 from .baseline import Baseline
-from .recorded import BYTES, INCIDENTAL, Run, higher_is_better
+from .recorded import BYTES, Run, higher_is_better
+from .repeats import is_repeat, settings_of
 
 _bytes = EngFormatter(unit="B", places=1)
 # Any other flag is absent only because of one that the label has already.
@@ -51,6 +51,9 @@ class Experiment:
 
     def result(self) -> str:
         finals = pd.Series(self.finals())
+        if lacking := int((~np.isfinite(finals)).sum()):  # A mean over the rest would flatter.
+            seeds = f" for {lacking} of {len(finals)} seeds" if len(finals) > 1 else ""
+            return f"no finite figure{seeds}"
         scale, style, unit = (100, ".2f", "%") if higher_is_better(self.metric) else (1, ".4g", "")
         text = f"{scale * finals.mean(skipna=False):{style}}"
         if len(finals) > 1:
@@ -73,24 +76,19 @@ class Experiment:
 
     def bytes_moved(self) -> dict[str, str]:
         totals = pd.DataFrame([run.evaluations[BYTES].iloc[-1] for run in self.runs]).mean()
-        return {name.replace("_", " ").capitalize(): _bytes(totals[name]) for name in BYTES}
+        shown = totals.map(_bytes, na_action="ignore").fillna("")  # A process may count none.
+        return {name.replace("_", " ").capitalize(): shown[name] for name in BYTES}
 
 
 def group_by_seed(runs: Sequence[Run]) -> list[tuple[str, list[Run]]]:
     """Each group is labelled by the flags that set it apart, or else by its folder."""
-    groups: dict[Any, list[Run]] = {}
-    seen: Counter[Any] = Counter()
+    groups: list[list[Run]] = []
     for run in runs:
-        key = (
-            frozenset(_settings(run).items()) or run.folder,
-            run.max_keys,
-            run.rounds,
-            run.finished,
-        )
-        # The same seed twice is a copy or a second runtime, and would shrink the spread.
-        seen[key, run.flags.get("seed")] += 1
-        groups.setdefault((key, seen[key, run.flags.get("seed")]), []).append(run)
-    settings = [_settings(group[0]) for group in groups.values()]
+        own = next((g for g in groups if all(is_repeat(run, other) for other in g)), None)
+        if own is None:
+            groups.append(own := [])
+        own.append(run)
+    settings = [settings_of(group[0]) for group in groups]
     labels = [
         " ".join(
             f"{name}={value}"
@@ -103,7 +101,7 @@ def group_by_seed(runs: Sequence[Run]) -> list[tuple[str, list[Run]]]:
     ]
     return [
         (label if label and labels.count(label) == 1 else _folders(group), group)
-        for label, group in zip(labels, groups.values(), strict=True)
+        for label, group in zip(labels, groups, strict=True)
     ]
 
 
@@ -155,10 +153,6 @@ def draw(path: Path, experiments: Sequence[Experiment]) -> None:
         text.set(text=experiment.label, parse_math=False)
     with durable.replacing(path) as draft:
         figure.savefig(draft, dpi=90)
-
-
-def _settings(run: Run) -> dict[str, str]:
-    return {name: value for name, value in run.flags.items() if name not in INCIDENTAL}
 
 
 def _folders(runs: Sequence[Run]) -> str:

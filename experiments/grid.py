@@ -16,6 +16,7 @@ _LONGEST_NAME = 200
 _NOT_AN_AXIS = {
     "seed": "Use --seeds.",
     "output_dir": "Each run gets a folder inside it.",
+    "start_afresh": "Give it once, for all runs.",
     "runtime": "It does not change a result.",
     "ray_address": "It does not change a result.",
 }

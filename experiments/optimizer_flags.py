@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from .options import Flag, Options
 
 # {optimizer: {flag: default}}. The defaults are TFF's.
@@ -61,6 +63,11 @@ def read_optimizer(options: Options, side: str, sgd_rate: float | None = None) -
     for name in own.keys() & {"momentum", "beta_1", "beta_2"}:
         if own[name] >= 1:
             raise ValueError(f"--{side}_{name} is {own[name]}; give a number below 1.")
+    if "epsilon" in own and np.float32(own["epsilon"]) == 0:
+        raise ValueError(
+            f"--{side}_epsilon is {own['epsilon']:g}, so a weight with no gradient would become "
+            "0 / 0. Give a small number above 0, such as 1e-7."
+        )
     if "initial_accumulator" in own:
         own["initial_preconditioner_value"] = own.pop("initial_accumulator")
 

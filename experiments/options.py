@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from absl import flags
 
+from .first_flags import FIRST_FLAGS
+
 _BASELINES = Path(__file__).with_name("baselines")
 
 
@@ -21,6 +23,7 @@ class Flag(NamedTuple):
     needs: str = ""  # When the flag applies, if not always.
     brief: bool = True  # Whether `--help` explains it, or only names it.
     minimum: float | None = None
+    recorded: bool = True  # False for an order, which a repeat of the run must not give again.
 
 
 Groups = Mapping[str, Sequence[Flag]]
@@ -35,6 +38,7 @@ class Options:
         for flag in self._flags.values():
             _define(flag, self._values)
         self._read: set[str] = set()
+        self._defaults = {name: self._values[name].default for name in self._flags}
         self.applied: dict[str, Any] = {}
         try:
             _, *self.positional = self._values(["", *self._expanded(arguments)])
@@ -49,6 +53,8 @@ class Options:
 
     def take(self, name: str, default: Any = None) -> Any:
         """The flag's value, which now counts as applied. `default` overrides the flag's own."""
+        if default is not None:
+            self._defaults[name] = default
         value = self._values[name].value if self.given(name) or default is None else default
         self.settle(name, value)
         return value
@@ -73,10 +79,23 @@ class Options:
                     "of a flag file too, or change the other flags."
                 )
 
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """What a run stores of `applied`. Adding a flag must not change that for an old command."""
+        return {
+            name: value
+            for name, value in self.applied.items()
+            if (name not in self._flags or self._flags[name].recorded)
+            and (name in FIRST_FLAGS or value != self._defaults.get(name))
+        }
+
     def as_flag_file(self) -> str:
-        """Every flag that applied, for `--flagfile`."""
-        applied = (flag for flag in self._flags.values() if flag.name in self.applied)
-        return "".join(f"{line}\n" for f in applied for line in _lines(f, self.applied[f.name]))
+        """The recorded flags, for `--flagfile`."""
+        return "".join(f"{line}\n" for line in self.as_arguments(self.recorded))
+
+    def as_arguments(self, values: Mapping[str, Any]) -> list[str]:
+        named = (flag for flag in self._flags.values() if flag.name in values)
+        return [line for flag in named for line in _lines(flag, values[flag.name])]
 
     def _expanded(self, arguments: Sequence[str]) -> list[str]:
         """A repeated flag on the command line replaces a flag file's; absl would add to it."""

@@ -3,8 +3,10 @@
 import dataclasses
 import io
 import json
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -21,8 +23,8 @@ class Run:
     folder: Path
     flags: dict[str, str]  # Empty for a run of the library's `training.run`.
     evaluations: pd.DataFrame  # By round. Its bytes are the totals up to that round.
+    record: dict[str, Any]  # Its run.json.
     training_examples: int
-    max_keys: int | None  # The runs of one text command differ in this, and in no flag.
 
     @property
     def rounds(self) -> int:
@@ -85,12 +87,11 @@ def read_run(folder: Path) -> Run:
     try:
         record = json.loads((folder / "run.json").read_bytes())
         examples = record["data set"]["the number of training examples"]
-        max_keys = record.get("algorithm", {}).get("max_keys")
-        return Run(folder, flags, _evaluations(folder), examples, max_keys)
+        return Run(folder, flags, _evaluations(folder, record), record, examples)
     except (KeyError, ValueError, TypeError) as error:
         raise ValueError(
-            f"The metrics.csv or run.json in {folder} is not as a run wrote it ({error}). The "
-            "run's own command writes metrics.csv anew."
+            f"The metrics.csv or run.json in {folder} is not as a run wrote it ({error}). "
+            "Delete metrics.csv, and the run's own command writes it anew from a checkpoint."
         ) from error
 
 
@@ -104,12 +105,31 @@ def parse_flags(text: str) -> dict[str, str]:
     return flags
 
 
-def _evaluations(folder: Path) -> pd.DataFrame:
-    text = (folder / "metrics.csv").read_text("utf-8-sig")
-    if not (folder / "summary.json").exists():
+def _evaluations(folder: Path, record: dict[str, Any]) -> pd.DataFrame:
+    text, summary = (folder / "metrics.csv").read_text("utf-8-sig"), folder / "summary.json"
+    if not summary.exists():
         text = text[: text.rfind("\n") + 1]  # A row may be half written.
     # An empty test_loss is a round without an evaluation, and "nan" one of a diverged model.
     cells = pd.read_csv(io.StringIO(text), dtype=str, keep_default_na=False, index_col="round")
-    table = cells.mask(cells == "", "nan").astype(float).set_axis(cells.index.astype(int))
+    cells = cells.set_axis(cells.index.astype(int)).sort_index().fillna("")
+    table = cells.mask(cells == "", "nan").astype(float)
+    if "train_loss" in table or "loop" in record:  # `publish` stores neither, and only some rounds.
+        _require_whole(table, json.loads(summary.read_bytes()) if summary.exists() else {})
     table[BYTES] = table[BYTES].cumsum()
-    return table[cells["test_loss"].to_numpy() != ""]
+    # Such as the accuracy of a model that has no such metric.
+    unmeasured = [name for name in cells if name not in BYTES and (cells[name] == "").all()]
+    return table[cells["test_loss"].to_numpy() != ""].drop(columns=unmeasured)
+
+
+def _require_whole(table: pd.DataFrame, summary: dict[str, Any]) -> None:
+    last = max([summary.get("last_round", {}).get("round", 0), *table.index])
+    if lost := sorted(set(range(1, last + 1)).difference(table.index)):
+        raise ValueError(f"it lacks {len(lost)} of {last} rounds, from round {lost[0]}")
+    if table.index.has_duplicates:
+        raise ValueError(f"it has round {table.index[table.index.duplicated()][0]} twice")
+    for name in BYTES:
+        total = summary.get("total", {}).get(name, table[name].sum())
+        if table[name].isna().nunique() > 1 or not math.isclose(
+            table[name].sum(), total, rel_tol=1e-5
+        ):
+            raise ValueError(f"some of its {name} are lost or changed")

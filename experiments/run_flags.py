@@ -25,14 +25,16 @@ ROUNDS = [
         minimum=1,
     ),
     Flag("rounds_per_eval", int, 10, "The last round is always evaluated.", minimum=1),
-    Flag("rounds_per_checkpoint", int, 10, "The last two are kept.", brief=False, minimum=1),
+    Flag("rounds_per_checkpoint", int, 10, "The last few are kept.", brief=False, minimum=1),
     Flag("seed", int, 0, "Fixes the split, the weights and every round.", brief=False, minimum=0),
 ]
 WHERE = [
     Flag("output_dir", str, None, "The same command resumes it. By default one under runs/."),
+    Flag("start_afresh", bool, False, "Replaces the run in --output_dir.", recorded=False),
     Flag("runtime", ("local", "stock", "ray"), "local", "stock is TFF's own."),
     Flag("ray_address", str, None, "host:port of a cluster.", "--runtime=ray", brief=False),
 ]
+DIGEST_WITH_SEED_0 = "the digest of the examples with seed 0"  # In the provenance of run.json.
 # The data and the graph are compared by content, so their files may move.
 _FREE_TO_CHANGE = (
     "data",
@@ -50,6 +52,7 @@ def read_rounds(options: Options, trains_locally: bool = True) -> dict[str, Any]
     """Arguments for `training.run`."""
     names = [flag.name for flag in ROUNDS if flag.needs == ""]
     rounds = {name: options.take(name) for name in names}
+    rounds["start_afresh"] = options.take("start_afresh")
     if trains_locally:
         by_epochs = options.given("client_epochs_per_round")
         if not by_epochs and (steps := options.take("client_steps_per_round")):
@@ -80,7 +83,7 @@ def read_runtime(options: Options) -> contextlib.AbstractContextManager[None]:
 
 def result_settings(options: Options) -> dict[str, Any]:
     """The flags that a resumed run must repeat."""
-    return {f"--{name}": v for name, v in options.applied.items() if name not in _FREE_TO_CHANGE}
+    return {f"--{name}": v for name, v in options.recorded.items() if name not in _FREE_TO_CHANGE}
 
 
 def output_dir(options: Options, binary: str) -> Path:

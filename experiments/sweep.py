@@ -65,7 +65,7 @@ class Sweep:
             self._ray = options.take("ray_address"), options.take("cpus_per_run")
             options.settle("ray_address", None)
             options.settle("cpus_per_run", None)
-        common = options.as_flag_file().splitlines()
+        common = options.as_arguments(options.applied)
 
         if options.take("binary") != binary:
             raise ValueError("Give --binary on the command line, not in a flag file.")

@@ -18,14 +18,16 @@ from tff_fl.csv_files import write_table
 
 from . import optimizer_flags, run_flags
 from .command import run_command, start_tensorflow
+from .derived_files import DerivedFiles
 from .options import Flag, Options, with_defaults
-from .trainer import settle_data
+from .trainer import load_data, settle_data
 
 if TYPE_CHECKING:
     from tff_fl.data import SpeechData
     from tff_fl.training import Result
 
 _FED_AVG = "fed_avg"
+_TABLE, _PLOT = "comparison.csv", "comparison.png"
 _SGD_RATE = 1.0  # A word's row gets a small share of a batch's gradient.
 _READER = [
     Flag("context", int, 3, "How many earlier words the model sees.", minimum=1),
@@ -75,7 +77,7 @@ def compare(options: Options) -> None:
     rounds, runtime = run_flags.read_rounds(options), run_flags.read_runtime(options)
     options.refuse_unused()
 
-    data = tff_fl.data.load_speeches(source, seed=shared["seed"], **reader_options)
+    data, provenance = load_data(tff_fl.data.load_speeches, source, shared["seed"], reader_options)
     settle_data(options, data)
     rounds["clients_per_round"] = run_flags.cohort_size(options, len(data.train))
     folder = run_flags.output_dir(options, "text")
@@ -86,6 +88,7 @@ def compare(options: Options) -> None:
         "run.flags": options.as_flag_file(),
         "vocabulary.json": json.dumps(data.vocabulary, indent=0, ensure_ascii=False),
     }
+    derived = DerivedFiles(folder, [_TABLE, _PLOT])
 
     start_tensorflow()
     model_fn = next_word_fn(data)
@@ -94,7 +97,14 @@ def compare(options: Options) -> None:
     def run(name: str, process: Any) -> "Result":
         print(f"Training {name}.")
         return tff_fl.training.run(
-            process, data, output_dir=folder / name, settings=settings, extra_files=files, **rounds
+            process,
+            data,
+            output_dir=folder / name,
+            settings=settings,
+            extra_metrics=derived.outdate,
+            extra_files=files,
+            provenance=provenance,
+            **rounds,
         )
 
     with runtime:
@@ -102,7 +112,8 @@ def compare(options: Options) -> None:
         for size in sizes:
             keyed = tff_fl.build_keyed_fed_avg(model_fn, layer="embedding", max_keys=size, **shared)
             results[f"max_keys_{size}"] = run(f"max_keys_{size}", keyed)
-    durable.write_text(folder / "run.flags", files["run.flags"])
+    if derived.outdated or not (folder / "run.flags").exists():
+        durable.write_text(folder / "run.flags", files["run.flags"])
     _report(folder, results, data, rounds["clients_per_round"])
 
 
@@ -157,8 +168,10 @@ def _report(folder: Path, results: Mapping[str, "Result"], data: "SpeechData", c
         }
         rows.append({"run": name, "test_accuracy": last["test_accuracy"], **per_client})
     rows.append(dict.fromkeys(rows[0], 0) | {"run": "commonest_word", "test_accuracy": baseline})
-    write_table(folder / "comparison.csv", rows)
-    _draw(folder / "comparison.png", results, baseline)
+    if not (folder / _TABLE).exists():
+        write_table(folder / _TABLE, rows)
+    if not (folder / _PLOT).exists():
+        _draw(folder / _PLOT, results, baseline)
 
     print(f"{'Run':16} {'Accuracy':>8} {'Bytes down':>12} {'Bytes up':>12}  (per client and round)")
     for row in rows:

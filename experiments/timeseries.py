@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tff_fl.data import SeriesData
 
 MODELS = {"gru": "gru", "lstm": "lstm"}
+_ERRORS, _PLOT = "forecast_errors.csv", "forecast.png"
 _READER = [
     Flag("client_column", str, None, "For one CSV with several clients."),
     Flag("time_columns", list, None, "One column, or several such as year,month,day,hour."),
@@ -56,17 +57,22 @@ def train(options: Options) -> None:
     from .forecasts import Forecasts, persistence_loss
 
     with the_trainer.runtime:
-        data = tff_fl.data.load_series(source, seed=options.take("seed"), **reader_options)
+        seed = options.take("seed")
+        data, provenance = trainer.load_data(tff_fl.data.load_series, source, seed, reader_options)
         baseline = {"persistence_loss": persistence_loss(data)}
         result, folder = the_trainer.train(
             data,
+            provenance,
             _forecaster_fn(options.take("model"), shrink, data),
             lambda row: baseline if "test_loss" in row else {},
+            derived_files=[_ERRORS, _PLOT],
         )
     forecasts = Forecasts(result.model, data)
     errors = forecasts.errors()
-    write_table(folder / "forecast_errors.csv", errors)
-    forecasts.draw(folder / "forecast.png")
+    if not (folder / _ERRORS).exists():
+        write_table(folder / _ERRORS, errors)
+    if not (folder / _PLOT).exists():
+        forecasts.draw(folder / _PLOT)
     print(f"\n{'':16} {'MAE':>10} {'RMSE':>10}   Persistence's MAE and RMSE")
     for row in errors[: len(data.target_names)]:
         figures = [row[name] for name in ("mae", "rmse", "persistence_mae", "persistence_rmse")]

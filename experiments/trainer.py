@@ -1,13 +1,16 @@
 """What the classification and the forecasting binaries share: from flags and data to a run."""
 
+import contextlib
 import sys
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import tff_fl
 
 from . import aggregation_flags, algorithm_flags, optimizer_flags, run_flags
+from .derived_files import DerivedFiles
 from .options import Options
 
 if TYPE_CHECKING:
@@ -22,6 +25,7 @@ GROUPS = {
     "Where": run_flags.WHERE,
 }
 Row = Mapping[str, float]
+Data = TypeVar("Data", bound="FederatedData")
 
 
 class Trainer:
@@ -36,19 +40,25 @@ class Trainer:
     def train(
         self,
         data: "FederatedData",
+        provenance: Mapping[str, str],
         model_fn: Callable[[], Any],
         extra_metrics: Callable[[Row], Row] = lambda row: {},
+        derived_files: Sequence[str] = (),
     ) -> tuple["Result", Path]:
+        """`derived_files` are those that the binary makes from the result."""
         options, aggregation = self._options, self._algorithm.aggregation
         settle_data(options, data)
         cohort = run_flags.cohort_size(options, len(data.train), self._algorithm.name == "gossip")
         epsilon = aggregation.accountant(data, cohort) if aggregation.noise_multiplier else None
 
+        folder = run_flags.output_dir(options, self._binary)
+        derived = DerivedFiles(folder, derived_files)
+
         def extras(row: Row) -> Row:
+            derived.outdate(row)
             spent = {"epsilon": epsilon(int(row["round"]))} if epsilon else {}
             return {**extra_metrics(row), **spent}
 
-        folder = run_flags.output_dir(options, self._binary)
         rounds = self._rounds | {"clients_per_round": cohort}
         result = tff_fl.training.run(
             self._algorithm.build(model_fn, len(data.train), rounds, folder),
@@ -58,6 +68,7 @@ class Trainer:
             secret_cohorts=epsilon is not None,
             extra_metrics=extras,
             extra_files={"run.flags": options.as_flag_file()},
+            provenance=provenance,
             **rounds,
         )
         _print_summary(result.summary)
@@ -68,6 +79,19 @@ class Trainer:
                 "for the model alone."
             )
         return result, folder
+
+
+def load_data(
+    load: Callable[..., "Data"], source: str | None, seed: int, options: Mapping[str, Any]
+) -> tuple["Data", dict[str, str]]:
+    """The data, and a provenance by which the report knows it under any seed and any path."""
+    provenance = {}
+    if seed:  # With seed 0, run.json has this digest anyway.
+        with contextlib.suppress(ValueError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            digest = load(source, seed=0, **options).fingerprint()
+            provenance[run_flags.DIGEST_WITH_SEED_0] = digest[:24]
+    return load(source, seed=seed, **options), provenance
 
 
 def settle_data(options: Options, data: "FederatedData") -> None:

@@ -40,6 +40,14 @@ class MetricsFile:
                 file.write(_csv(self._columns, [row], header=False))
 
 
+def holds_rows(path: Path, count: int) -> bool:
+    """Whether a table has a header and at least so many rows, none of them cut short."""
+    if not path.exists():
+        return False
+    lines = [line for line in csv.reader(path.read_text("utf-8", "replace").splitlines()) if line]
+    return len(lines) > count and len(lines[-1]) >= len(lines[0])
+
+
 def write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     """Text that a spreadsheet would take for a number, date or formula gets a leading `'`."""
     cells = [{name: _as_text(value) for name, value in row.items()} for row in rows]

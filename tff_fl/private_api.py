@@ -6,9 +6,12 @@ knows some Keras internals: in `recipes.py`, `names.py`, `rebuild.py`, `rescalin
 AutoGraph's are in `autograph.py`, for the same reason.
 """
 
+import atexit
 import contextlib
 import functools
+import os
 import random
+import signal
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -288,3 +291,19 @@ def ray_address_discovery_off() -> Iterator[None]:
         yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = previous
+
+
+@atexit.register
+def _mend_service_managers() -> None:
+    """TFF's own contexts end their worker in a destructor that needs modules Python has cleared.
+
+    Every script would end with its traceback. Each context defines the class anew, in a function.
+    """
+
+    def end_worker(manager: Any, kill: Any = os.kill, number: int = int(signal.SIGKILL)) -> None:
+        if manager._process is not None and manager._process.returncode is None:
+            kill(manager._process.pid, number)
+
+    for each in object.__subclasses__():
+        if each.__name__ == "ServiceManager" and each.__module__.startswith(tff.__name__):
+            each.__del__ = end_worker  # type: ignore[attr-defined]

@@ -62,6 +62,7 @@ def small_data(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", BASELINES)
+@pytest.mark.slow
 def test_a_baseline_trains_for_two_rounds(name, small_data, tmp_path, local):
     """The binary's own steps, less its evaluation and saving, which would take most of the time."""
     options = Options(emnist.GROUPS, [f"--flagfile={name}.flags"])
@@ -87,6 +88,7 @@ def test_a_baseline_trains_for_two_rounds(name, small_data, tmp_path, local):
 
 
 @pytest.mark.parametrize("name", ["mcmahan_2nn_sgd_non_iid", "tiers_smallest"])
+@pytest.mark.slow
 def test_the_binarys_run_differs_from_the_baseline_only_as_asked(name, small_data, tmp_path):
     baseline = BASELINES[name]
     small = [f"--data={small_data}", "--total_rounds=2", f"--clients_per_round={COHORT}"]

@@ -15,6 +15,7 @@ from experiments.timing.contender import Contender
 from experiments.timing.rounds import rounds
 
 
+@pytest.mark.slow
 def test_the_floor_trains_a_client_as_our_fed_avg_does():
     with rounds(Contender("2nn", clients=1)) as one_round:
         before, after = (one_round().state.global_model_weights.trainable for _ in range(2))
@@ -26,6 +27,7 @@ def test_the_floor_trains_a_client_as_our_fed_avg_does():
         np.testing.assert_allclose(ours, bare, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_submodel_and_its_narrow_rival_train_as_much():
     metrics = {}
     for algorithm in "submodel", "fed_avg":
@@ -37,6 +39,7 @@ def test_a_submodel_and_its_narrow_rival_train_as_much():
     assert metrics["submodel"]["bytes_up"] == 10 * 4 * (narrow_weights + 1 + 200)
 
 
+@pytest.mark.slow
 def test_a_suite_prints_its_table_and_leaves_no_contender(capsys):
     known = psutil.Process().children()
     benchmark.main(["--suite=cohorts", "--models=2nn", "--cohorts=10,20", "--rounds=3"])
@@ -84,6 +87,7 @@ def test_a_bad_flag_ends_in_one_line(flags, message, capsys):
     assert message in line
 
 
+@pytest.mark.slow
 def test_help_does_not_import_tensorflow():
     command = [sys.executable, "-X", "importtime", "-m", "experiments.benchmark", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from experiments import emnist
+from experiments import emnist, report
 from tests.experiments.binaries import OWN, flags, refusal, visits
-from tests.training.runs import outcome, table
+from tests.experiments.written_runs import table_in
+from tests.training.runs import files, outcome, table
 
 LOGITS = {"model": f"{OWN}:logits", "algorithm": "fed_avg"}
+pytestmark = pytest.mark.slow
 
 
 def train(folder, *more, **values):
@@ -84,6 +86,21 @@ def test_run_flags_repeats_a_run_and_a_changed_flag_is_refused(tmp_path, capsys)
     assert "--server_beta_1 was 0.9 and is now 0.5" in refusal(
         emnist.main, capsys, [flag_file, "--server_beta_1=0.5"]
     )
+    before = files(first)
+    emnist.main([flag_file, "--rounds_per_eval=7"])
+    assert files(first) == before
+    train(first, "--start_afresh", total_rounds=1, **LOGITS)
+    assert not list(first.glob("model_keep*")) and "afresh" not in (first / "run.flags").read_text()
+
+
+def test_the_report_knows_a_table_by_its_content_under_any_seed(tmp_path, capsys):
+    for seed, name in enumerate(["visits.csv", "moved.csv", "visits.csv"]):
+        frame = visits()
+        frame.loc[0, "age"] += seed == 2
+        frame.to_csv(tmp_path / name, index=False)
+        train(tmp_path / str(seed), data=tmp_path / name, seed=seed, total_rounds=1, **LOGITS)
+    report.main([str(tmp_path)])
+    assert [row["Seeds"] for row in table_in(capsys.readouterr().out)] == ["2", "1"]
 
 
 def test_clipping_bounds_the_step(tmp_path):

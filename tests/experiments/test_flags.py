@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from experiments import emnist
-from experiments.options import Options
+from experiments import emnist, run_flags
+from experiments.options import Flag, Options
 from tests.experiments.binaries import OWN, ROOT, refusal, start
 
 BINARIES = [
@@ -11,6 +11,7 @@ BINARIES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("binary", sorted(BINARIES))
 def test_help_shows_an_example_without_importing_tensorflow(binary):
     process = start("-X", "importtime", "-m", f"experiments.{binary}", "--help")
@@ -37,6 +38,8 @@ def test_help_shows_an_example_without_importing_tensorflow(binary):
         ("--total_rounds=0", "positive integer"),
         ("--client_learning_rate=nan", "finite"),
         ("--client_momentum=1", "below 1"),
+        ("--server_optimizer=adam --server_epsilon=0", "--server_epsilon is 0"),
+        ("--client_optimizer=yogi --client_epsilon=1e-60", "above 0"),
         ("digits", "not a flag"),
         ("--flagfile=nothing.flags", "does not exist"),
         ("--keep=0.5,0.8", "repeat the flag"),
@@ -65,6 +68,22 @@ def test_a_mistake_ends_in_one_line_before_anything_is_written(
     output_dir = f"--output_dir={tmp_path / 'run'}"
     assert message in refusal(emnist.main, capsys, [*arguments.split(), output_dir])
     assert not (tmp_path / "run").exists()
+
+
+def test_a_later_flag_is_recorded_only_while_it_differs_from_its_default():
+    def stored(later, *arguments):
+        options = Options({**emnist.GROUPS, "Later": later}, arguments)
+        run_flags.read_rounds(options)
+        for flag in later:
+            options.take(flag.name, 2 if flag.default is None else None)
+        flag_file, settings = options.as_flag_file(), run_flags.result_settings(options)
+        return flag_file, settings, run_flags.output_dir(options, "emnist")
+
+    later = [Flag("fixed", float, 0.5, ""), Flag("worked_out", int, None, "")]
+    assert stored(later) == stored(later, "--fixed=0.5", "--start_afresh") == stored([])
+    flag_file, settings, folder = stored(later, "--worked_out=3")
+    assert "--worked_out=3\n" in flag_file and settings["--worked_out"] == 3
+    assert folder != stored([])[2]
 
 
 def test_keep_on_the_command_line_replaces_a_flag_files(tmp_path):

@@ -75,7 +75,7 @@ def test_no_mean_leaves_out_a_seed_that_failed(rows, tmp_path):
     for seed, last in enumerate([0.9, 0.8, float("nan")]):
         write_run(tmp_path / str(seed), [0.5, last], flags={"model": "2nn", "seed": seed})
     (row,) = rows(tmp_path, "--target=0.8")
-    assert row[ACCURACY] == "nan ± nan%"
+    assert row[ACCURACY] == "no finite figure for 1 of 3 seeds"
     assert row["Rounds to target"] == "80% reached by 2 of 3 seeds"
 
 
@@ -101,6 +101,60 @@ def test_keyed_runs_are_not_taken_for_seeds_of_fed_avg(rows, tmp_path):
     record = write_run(tmp_path / "keyed", [0.7], flags={"max_keys": 30, "seed": 1}) / "run.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"algorithm": {"max_keys": 30}}))
     assert [row[ACCURACY] for row in rows(tmp_path)] == ["50.00%", "70.00%"]
+
+
+def amend(folder, name, **parts):
+    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | parts))
+
+
+def computing(value):
+    return {"behaviour": {"outputs": {"values": [value], "tolerance": 1e-3}}}
+
+
+def dealt_from(digest):
+    return {"provenance": {"the digest of the examples with seed 0": digest}}
+
+
+@pytest.mark.parametrize(
+    ("path", "second", "seeds"),
+    [
+        ("a.csv", computing(1.00001), ["2"]),
+        ("moved.csv", {}, ["2"]),
+        ("a.csv", {"algorithm": {"seed": 1}}, ["2"]),
+        ("a.csv", {"behaviour": {}, "provenance": {}}, ["2"]),  # As of the first release.
+        ("b.csv", {"provenance": {}}, ["1", "1"]),
+        ("a.csv", computing(1.1), ["1", "1"]),
+        ("a.csv", {"model": {"dense.units": 9}}, ["1", "1"]),
+        ("a.csv", dealt_from("other"), ["1", "1"]),
+    ],
+)
+def test_only_one_model_on_one_data_set_shares_a_row(rows, tmp_path, path, second, seeds):
+    for seed, data in enumerate(["a.csv", path]):
+        run = write_run(tmp_path / str(seed), [0.5], flags={"data": data, "seed": seed})
+        examples = {"the number of training examples": 9, "the digest of the examples": f"d{seed}"}
+        amend(run, "run.json", **computing(1.0), **dealt_from("d0"), **{"data set": examples})
+    amend(run, "run.json", **second)
+    assert [row["Seeds"] for row in rows(tmp_path)] == seeds
+
+
+@pytest.mark.parametrize(
+    ("kept", "message"),
+    [([1, 4], "lacks 2 of 4 rounds"), ([1, 2, 3], "from round 4"), ([1, 2, 2, 3, 4], "2 twice")],
+)
+def test_a_table_that_lost_or_gained_rows_is_refused(tmp_path, capsys, kept, message):
+    run = write_run(tmp_path / "a", [0.1, 0.2, 0.3, 0.4])
+    amend(run, "summary.json", last_round={"round": 4})
+    lines = (run / "metrics.csv").read_text().splitlines(keepends=True)
+    (run / "metrics.csv").write_text("".join(lines[at] for at in [0, *kept]))
+    assert message in refusal(report.main, capsys, [str(run)])
+
+
+def test_a_run_with_no_accuracy_and_no_bytes_shows_its_loss(rows, tmp_path):
+    table = write_run(tmp_path / "a", [0.25]) / "metrics.csv"
+    table.write_text(table.read_text().replace("0.25,1000,500", ",,"))
+    assert rows(tmp_path) == [
+        {"Run": f"`{table.parent}`", "Seeds": "1", "Rounds": "1", "`test_loss`": "0.75"}
+    ]
 
 
 def test_copies_and_library_runs_are_not_taken_for_seeds(rows, tmp_path):
@@ -151,6 +205,7 @@ def test_mistakes_are_named(arguments, message, tmp_path, monkeypatch, capsys):
     assert message in refusal(report.main, capsys, arguments)
 
 
+@pytest.mark.slow
 def test_it_does_not_start_tensorflow(two_rates, tmp_path):
     script = "from experiments import report; import sys; report.main(); print(list(sys.modules))"
     command = [sys.executable, "-c", script, two_rates, f"--output_dir={tmp_path}/out"]

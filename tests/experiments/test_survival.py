@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import tensorflow as tf
 
 from experiments import emnist
 from tests.experiments.binaries import OWN, flags, start
-from tests.training.runs import outcome, table
+from tests.training.runs import files, outcome, table
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 SCAFFOLD = flags(
@@ -25,6 +26,7 @@ SCAFFOLD = flags(
     rounds_per_checkpoint=3,
     rounds_per_eval=4,
 )
+pytestmark = pytest.mark.slow
 KILLS = [
     ("os.rename", "round_000000", 1),  # In the very first checkpoint.
     ("os.rename", "/store/", 7),  # In the middle of the store's write.
@@ -84,15 +86,39 @@ def test_a_signal_saves_and_leaves_no_worker_and_no_noise(tmp_path, number):
     ]
 
 
+def test_output_that_nobody_reads_is_no_failure(tmp_path):
+    command = flags(model=f"{OWN}:logits", algorithm="fed_avg", total_rounds=2, output_dir=tmp_path)
+    process = start("-m", "experiments.emnist", *command)
+    process.stdout.close()
+    assert process.wait() == 0 and (tmp_path / "summary.json").exists()
+
+
+def test_a_users_script_ends_without_a_traceback():
+    script = """
+import tensorflow_federated as tff
+import tff_fl
+from tests.algorithms import problems as p
+process = tff_fl.build_fed_avg(p.mlp_fn, client_optimizer=p.sgd(0.1))
+with tff_fl.runtime.local():
+    p.train(process, p.cohort({0: 4}))
+"""
+    process = start("-c", script, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    _, errors = process.communicate()
+    assert process.returncode == 0 and "Traceback" not in errors, errors
+
+
 def test_a_folder_of_format_1_resumes(tmp_path):
     """The folder holds four rounds of SCAFFOLD from the first release. Never write it anew."""
     old, new = shutil.copytree(FORMAT_1 / "run", tmp_path / "old"), tmp_path / "new"
-    stored = table(old / "metrics.csv")
+    stored, before = table(old / "metrics.csv"), files(old)
+    emnist.main([f"--flagfile={old}/run.flags", SCAFFOLD[0], f"--output_dir={old}"])
+    assert files(old).items() >= before.items()
     emnist.main(
         [f"--flagfile={old}/run.flags", SCAFFOLD[0], "--total_rounds=8", f"--output_dir={old}"]
     )
     emnist.main([*SCAFFOLD, "--total_rounds=8", f"--output_dir={new}"])
-    assert table(old / "metrics.csv")[:4] == stored
+    rows = table(old / "metrics.csv")[:4]
+    assert [{name: row[name] for name in stored[0]} for row in rows] == stored
     weights = [tf.keras.models.load_model(f / "model.keras").get_weights() for f in (old, new)]
     for resumed, fresh in zip(*weights, strict=True):
         np.testing.assert_allclose(resumed, fresh, atol=1e-5)  # Another CPU rounds otherwise.

@@ -43,6 +43,7 @@ def untimed(rows):
     return [row | {"seconds": ""} for row in rows]
 
 
+@pytest.mark.slow
 def test_it_chooses_on_validation_clients_although_the_test_set_disagrees(swept):
     assert np.mean(finals(swept, 0, "test_accuracy")) > np.mean(finals(swept, 0.2, "test_accuracy"))
     rows = read_csv(swept / "sweep.csv")
@@ -57,11 +58,13 @@ def test_it_chooses_on_validation_clients_although_the_test_set_disagrees(swept)
         assert not any("test" in name for name in row)
 
 
+@pytest.mark.slow
 def test_best_flags_repeats_the_chosen_run(swept, tmp_path):
     emnist.main([f"--flagfile={swept}/best.flags", "--seed=1", f"--output_dir={tmp_path}"])
     assert untimed(read_csv(tmp_path / "metrics.csv")) == untimed(metrics(swept, 0.2, seed=1))
 
 
+@pytest.mark.slow
 def test_the_report_reads_a_sweep(swept, capsys):
     report.main([str(swept)])
     row = next(r for r in table_in(capsys.readouterr().out) if "rate=0.2" in r["Run"])
@@ -69,6 +72,7 @@ def test_the_report_reads_a_sweep(swept, capsys):
     assert row["`test_accuracy`"] == f"{percent.mean():.2f} ± {percent.std(ddof=1):.2f}%"
 
 
+@pytest.mark.slow
 def test_it_resumes_with_more_values_and_rounds_and_survives_divergence(common, swept, tmp_path):
     folder = shutil.copytree(swept, tmp_path / "moved")
     more = ["--grid=client_learning_rate=1e30,0,0.2", "--total_rounds=6"]
@@ -80,6 +84,7 @@ def test_it_resumes_with_more_values_and_rounds_and_survives_divergence(common, 
     assert rows == [("1", "no"), ("0", "no"), ("0", "yes")]
 
 
+@pytest.mark.slow
 def test_other_settings_do_not_take_over_its_runs(common, swept, capsys):
     before = (swept / "sweep.csv").read_text(), metrics(swept, 0)
     changed = ["--grid=client_learning_rate=0,0.2", "--client_batch_size=7"]
@@ -88,6 +93,15 @@ def test_other_settings_do_not_take_over_its_runs(common, swept, capsys):
     assert ((swept / "sweep.csv").read_text(), metrics(swept, 0)) == before
 
 
+@pytest.mark.slow
+def test_it_starts_its_runs_afresh_when_told_to(common, swept, tmp_path):
+    folder = shutil.copytree(swept, tmp_path / "again")
+    changed = ["--grid=client_learning_rate=0.2", "--client_batch_size=7", "--total_rounds=1"]
+    sweep.main([*common, *changed, "--start_afresh", f"--output_dir={folder}"])
+    assert len(metrics(folder, 0.2)) == 1 and metrics(folder, 0) == metrics(swept, 0)
+
+
+@pytest.mark.slow
 def test_ray_gives_the_same_runs(common, swept, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)  # Where Ray's workers find `experiments`.
     rates = "--grid=client_learning_rate=0,0.2"
@@ -97,6 +111,7 @@ def test_ray_gives_the_same_runs(common, swept, tmp_path, monkeypatch):
     assert "--client_learning_rate=0.2\n" in (tmp_path / "best.flags").read_text()
 
 
+@pytest.mark.slow
 def test_without_a_choice_it_needs_no_validation_clients(tmp_path):
     sweep.main([*SMALL, "--grid=num_clients=4", "--nochoose", f"--output_dir={tmp_path}"])
     assert read_csv(tmp_path / "sweep.csv") == [{"num_clients": "4", "seeds": "1", "diverged": "0"}]

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tff_fl
 from experiments import text
 from tests.experiments.binaries import flags, refusal
-from tests.training.runs import table
+from tests.training.runs import files, table
 
 
 @pytest.fixture
@@ -24,6 +24,7 @@ def play(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_the_comparison_is_that_of_the_saved_models_and_can_be_extended(play, tmp_path, capsys):
     out = tmp_path / "out"
     text.main(flags(data=play, output_dir=out, total_rounds=10, max_keys=2))
@@ -54,6 +55,10 @@ def test_the_comparison_is_that_of_the_saved_models_and_can_be_extended(play, tm
     assert json.loads((out / "fed_avg/vocabulary.json").read_text()) == list(data.vocabulary)
     assert (out / "comparison.png").read_bytes().startswith(b"\x89PNG")
     assert "25.0% are not among the 6" in capsys.readouterr().out
+
+    before = files(out)
+    text.main([f"--flagfile={out / 'run.flags'}", "--max_keys=2"])
+    assert files(out) == before
 
 
 @pytest.mark.parametrize(

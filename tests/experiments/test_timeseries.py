@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from experiments import timeseries
 from tests.experiments.binaries import OWN, flags, refusal
-from tests.training.runs import table
+from tests.training.runs import files, table
 
 WINDOW = 4
 
@@ -39,6 +39,7 @@ def windows(frame, target):
     return x, values[WINDOW + ahead - 1 :], x[:, -1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "more"),
     [
@@ -76,6 +77,7 @@ def test_errors_are_in_the_datas_units_and_beat_persistence(tmp_path, stations, 
     assert (folder / "forecast.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["fed_sgd", "scaffold", "gossip"])
 def test_every_algorithm_lowers_the_loss(tmp_path, stations, algorithm):
     rate = "server_learning_rate" if algorithm == "fed_sgd" else "client_learning_rate"
@@ -86,6 +88,21 @@ def test_every_algorithm_lowers_the_loss(tmp_path, stations, algorithm):
     )
     losses = [float(row["train_loss"]) for row in table(tmp_path / "run/metrics.csv")]
     assert losses[2] < losses[0]
+
+
+@pytest.mark.slow
+def test_the_forecasts_change_only_with_training(tmp_path, stations):
+    folder, errors = tmp_path / "run", tmp_path / "run/forecast_errors.csv"
+    options = {"algorithm": "fed_avg", "window": WINDOW, "model": f"{OWN}:forecaster"}
+    command = flags(data=tmp_path / "stations", output_dir=folder, **options)
+    timeseries.main([*command, "--total_rounds=1"])
+    first = table(errors)
+    errors.write_text("As another CPU rounded them.")
+    before = files(folder)
+    timeseries.main([*command, "--total_rounds=1"])
+    assert files(folder) == before
+    timeseries.main([*command, "--total_rounds=2"])
+    assert len(table(errors)) == len(first) and table(errors) != first
 
 
 def test_a_model_of_another_shape_than_the_targets_is_refused(tmp_path, capsys):

@@ -78,6 +78,7 @@ def test_tensorboard_reads_the_same_numbers(finished):
     assert [event.value for event in events] == pytest.approx(list(evaluated.values()))
 
 
+@pytest.mark.slow
 def test_a_sliced_models_batch_norm_is_recomputed_before_evaluation(local, tmp_path):
     def model_fn():
         return p.classifier(p.chain(p.layers.Dense(8), p.layers.BatchNormalization()))

@@ -6,6 +6,7 @@ from tests.algorithms import problems as p
 from tests.training import runs
 
 
+@pytest.mark.slow
 def test_a_users_own_process_starts_from_the_given_keras_weights(local, tmp_path):
     ours = runs.fed_avg(rate=0.0)
     parts = ours.initialize, ours.next, ours.get_model_weights, ours.set_model_weights
@@ -17,6 +18,7 @@ def test_a_users_own_process_starts_from_the_given_keras_weights(local, tmp_path
     p.assert_close(result.model.get_weights(), weights)
 
 
+@pytest.mark.slow
 def test_a_process_of_bare_datasets_is_refused(tmp_path):
     theirs = tff.learning.algorithms.build_weighted_fed_avg(p.mlp_fn, p.sgd(0.1))
     with pytest.raises(TypeError, match="bare datasets"):
@@ -33,7 +35,9 @@ class Scale(p.layers.Layer):
 
 
 def test_a_model_that_cannot_be_saved_is_refused_before_training(tmp_path):
-    process = runs.fed_avg(lambda: p.classifier(p.chain(Scale(np.ones(5, np.float32)))))
+    def model_fn():
+        return p.classifier(p.chain(Scale(np.ones(5, np.float32))))
+
     with pytest.raises(ValueError, match=r"cannot save.*get_config"):
-        runs.run(process, runs.small_data(), tmp_path / "run", 1)
+        runs.run_numpy(tmp_path / "run", 1, model_fn=model_fn)
     assert not (tmp_path / "run").exists()

@@ -36,7 +36,16 @@ class Checkpoints:
         names = (_NAME.fullmatch(path.name) for path in self._directory.glob("*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def save(self, snapshot: Snapshot) -> None:
+    def latest_up_to(self, last: int) -> int:
+        return max((done for done in self.rounds() if done <= last), default=0)
+
+    def read(self, done: int, like: Any) -> Snapshot | None:
+        """None if it is damaged. `like` is any state of the process."""
+        snapshot = _read(self._path(done), like)
+        return snapshot if snapshot is not None and len(snapshot.rows) == done else None
+
+    def save(self, snapshot: Snapshot, healthy_round: int) -> None:
+        """Keeps the last two, and the last one up to `healthy_round` unless that is untrained."""
         done = len(snapshot.rows)
         if done in self.rounds():
             return
@@ -48,8 +57,10 @@ class Checkpoints:
             np.savez(
                 draft, format=folder.FORMAT, history=np.frombuffer(history, np.uint8), **arrays
             )
+        healthy = self.latest_up_to(healthy_round) or None
         for old in self.rounds()[:-_KEPT]:
-            self._path(old).unlink()
+            if old != healthy:
+                self._path(old).unlink()
         self._retain(self.rounds())
 
     def restore(self, first_state: Any, warn: Callable[[str], None]) -> Snapshot:
@@ -58,8 +69,7 @@ class Checkpoints:
             draft.unlink()
         damaged: list[Path] = []
         for done in reversed(self.rounds()):
-            snapshot = _read(self._path(done), first_state)
-            if snapshot is not None and len(snapshot.rows) == done:
+            if snapshot := self.read(done, first_state):
                 for path in damaged:
                     warn(f"{path} is damaged; resuming from the checkpoint of round {done}.")
                     path.replace(path.with_suffix(".damaged"))
@@ -69,7 +79,7 @@ class Checkpoints:
             fault = "is damaged" if damaged else "is missing"
             raise ValueError(
                 f"Every checkpoint in {self._directory} {fault}, so the run cannot go on. Restore "
-                "one from a copy, or start again in another output_dir."
+                "one from a copy, or start again, in another output_dir or with --start_afresh."
             )
         return Snapshot(first_state)
 
@@ -105,11 +115,16 @@ def _read(path: Path, first_state: Any) -> Snapshot | None:
     folder.require_known_format(path, version)
     if "history" not in arrays:
         return None
-    leaves = []
-    for name, first in _named_leaves(first_state):
-        if name not in arrays or arrays[name].shape != np.shape(first):
-            return None
-        leaves.append(arrays[name][()])
+    # Shapes are not compared: they may grow, as in tree aggregation, and zip has checksums.
+    names = [name for name, _ in _named_leaves(first_state)]
+    if unknown := sorted(arrays.keys() - {"format", "history", *names}):
+        raise ValueError(
+            f"{path} holds {unknown[0]}, which this process's state lacks. Resume with the process "
+            "that wrote it, or choose another output_dir."
+        )
+    if not arrays.keys() >= set(names):
+        return None
+    leaves = [arrays[name][()] for name in names]
     history = json.loads(arrays["history"].tobytes())
     state = tree.unflatten_as(first_state, leaves)
     return Snapshot(state, tuple(history["rows"]), tuple(history["warnings"]))

@@ -30,6 +30,8 @@ def model_columns(metrics: Mapping[str, Any], pattern: str = "{}") -> Row:
 
 def round_columns(metrics: Mapping[str, Any], tier_names: Sequence[str]) -> Row:
     row = _scalars(metrics)
+    if row.get("largest_update_client") == -1:  # Every client was dropped.
+        del row["largest_update_client"], row["largest_update_norm"]
     if "train" in metrics:
         train = metrics["train"]
         row |= _defined(model_columns(train, "train_{}"))

@@ -12,10 +12,19 @@ from tff_fl.csv_files import Row
 _v1 = tf.compat.v1
 
 
+def files_in(folder: Path) -> list[Path]:
+    return list(folder.glob("events.out.tfevents.*.tff_fl"))
+
+
+def rewrite(folder: Path, rows: Iterable[Row]) -> None:
+    with event_file(folder, rows):
+        pass
+
+
 @contextlib.contextmanager
 def event_file(folder: Path, rows: Iterable[Row]) -> Iterator[Callable[[Row], None]]:
     """Starts again from `rows`, so that the rounds after a checkpoint never appear twice."""
-    for earlier in folder.glob("events.out.tfevents.*.tff_fl"):
+    for earlier in files_in(folder):
         earlier.unlink()
     path = folder / f"events.out.tfevents.{int(time.time())}.tff_fl"
     # Not `tf.summary`, whose ops would add a twentieth to a small model's round.

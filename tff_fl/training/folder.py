@@ -2,28 +2,42 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from tff_fl import durable
+from tff_fl import behaviour, durable
 
 FORMAT = 1
-_RECORD, _LOCK = "run.json", ".tff_fl.lock"
+RECORD, _LOCK = "run.json", ".tff_fl.lock"
+PROVENANCE = "provenance"
+_AFRESH = "--start_afresh (in Python, start_afresh=True)"
 _BEFORE_ROUND_1 = ("metrics.csv", "checkpoints/round_000000.npz")
 _MOST_DIFFERENCES = 6
+# All that runs and their binaries write, apart from run.json and the narrow models.
+_OUTPUTS = (
+    r"summary\.json|(client_)?metrics\.csv|model\.json|model(_last_healthy)?\.keras|curves\.png"
+    r"|events\.out\.tfevents\.\d+\.tff_fl|run\.flags|vocabulary\.json|forecast_errors\.csv"
+    r"|forecast\.png"
+)
+_CHECKPOINTS = r"round_\d{6,}\.(npz|damaged)"
+_VARIATES, _STORE_INDEX = r"client_\d+_round_\d+_[0-9a-f]+\.npz", r"store\.json"
 
 # {section: {name: value}}, the section that a user would recognise best coming first.
 Record = Mapping[str, Mapping[str, Any]]
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, record: Record) -> Iterator[None]:
-    """Locks `folder`, which must be new, empty, or that of an earlier run with this record."""
+def claimed(folder: Path, record: Record, afresh: bool, store: Any) -> Iterator[Record]:
+    """Locks `folder`, which must be new, empty, or that of an earlier run with this record.
+
+    With `afresh` it may be any run's, which is removed. Gives the record that the folder holds.
+    """
     record = json.loads(json.dumps(record))
-    _stored_record(folder)  # Before the lock, which must not appear in someone else's folder.
+    _stored_record(folder, afresh)  # Before the lock, which must not appear in another's folder.
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / _LOCK, timeout=0)
     try:
@@ -33,17 +47,21 @@ def claimed(folder: Path, record: Record) -> Iterator[None]:
             f"Another run is using {folder}. Wait for it to end, or choose another output_dir."
         ) from None
     try:
-        stored = _stored_record(folder)
+        stored = _stored_record(folder, afresh)
+        if afresh:
+            _clear(folder, store)
         if stored is None or not _has_trained(folder):
             for trace in _BEFORE_ROUND_1:
                 (folder / trace).unlink(missing_ok=True)
-            text = json.dumps({"tff_fl_format": FORMAT, **record}, indent=1)
-            durable.write_text(folder / _RECORD, text)
-        else:
-            _require_same(folder, stored, record)
-        yield
+            write_record(folder, stored := record)
+        _require_same(folder, stored, record)
+        yield stored
     finally:
         lock.release()
+
+
+def write_record(folder: Path, record: Record) -> None:
+    durable.write_text(folder / RECORD, json.dumps({"tff_fl_format": FORMAT, **record}, indent=1))
 
 
 def require_known_format(path: Path, version: Any) -> None:
@@ -53,19 +71,51 @@ def require_known_format(path: Path, version: Any) -> None:
         )
 
 
+def refuse(folder: Path, what: str, changes: Sequence[str]) -> None:
+    """Raises if there are any changes."""
+    if changes:
+        more = len(changes) - _MOST_DIFFERENCES
+        raise ValueError(
+            f"{folder} holds a run with {what}: {'; '.join(changes[:_MOST_DIFFERENCES])}"
+            f"{f'; and {more} more' if more > 0 else ''}. Undo the change to resume it, choose "
+            f"another output_dir, or replace that run with {_AFRESH}."
+        )
+
+
 def _has_trained(folder: Path) -> bool:
     """A run that failed in its first round has nothing to protect, and its settings may change."""
     metrics, first_checkpoint = (folder / name for name in _BEFORE_ROUND_1)
-    later = set(folder.glob("checkpoints/round_*")) - {first_checkpoint}
+    later = set(_named(folder / "checkpoints", _CHECKPOINTS)) - {first_checkpoint}
     has_rows = metrics.exists() and len(metrics.read_bytes().splitlines()) > 1
     return bool(later) or has_rows or (folder / "model.keras").exists()
 
 
+def _named(folder: Path, pattern: str) -> list[Path]:
+    return [path for path in folder.glob("*") if re.fullmatch(pattern, path.name)]
+
+
+def _clear(folder: Path, store: Any) -> None:
+    """Removes files by their exact names, so that a user's notes and copies stay."""
+    tables = b"".join(p.read_bytes() for p in _named(folder, r"metrics\.csv|summary\.json"))
+    widths = set(re.findall(r"bytes_up_keep_([\w.-]+)", tables.decode(errors="replace")))
+    _remove(folder, [*(re.escape(f"model_keep_{width}.keras") for width in widths), _OUTPUTS])
+    _remove(folder / "checkpoints", [_CHECKPOINTS])
+    for path in folder / "store", getattr(store, "path", folder / "store"):
+        if folder.resolve() in path.parent.resolve().joinpath(path.name).parents:
+            _remove(path, [_VARIATES, _STORE_INDEX])
+
+
+def _remove(folder: Path, patterns: Iterable[str]) -> None:
+    for pattern in patterns:
+        for path in _named(folder, f"({re.escape(durable.DRAFT_PREFIX)})?({pattern})"):
+            path.unlink()
+
+
 def _contents(folder: Path) -> list[Path]:
-    return [p for p in folder.iterdir() if p.name not in (_LOCK, durable.DRAFT_PREFIX + _RECORD)]
+    return [p for p in folder.iterdir() if p.name not in (_LOCK, durable.DRAFT_PREFIX + RECORD)]
 
 
-def _stored_record(folder: Path) -> Record | None:
+def _stored_record(folder: Path, afresh: bool) -> Record | None:
     if not folder.exists():
         return None
     if not folder.is_dir():
@@ -73,30 +123,43 @@ def _stored_record(folder: Path) -> Record | None:
     if not _contents(folder):
         return None
     try:
-        stored = json.loads((folder / _RECORD).read_bytes())
+        stored = json.loads((folder / RECORD).read_bytes())
         version = stored["tff_fl_format"]
     except (FileNotFoundError, ValueError, KeyError, TypeError):
+        _require_replaceable(folder, afresh)
+        return None
+    require_known_format(folder / RECORD, version)
+    return stored
+
+
+def _require_replaceable(folder: Path, afresh: bool) -> None:
+    """For a folder that has no readable record."""
+    signs = _named(folder, rf"{re.escape(_LOCK)}|events\..*\.tff_fl")
+    if not (signs and _named(folder / "checkpoints", _CHECKPOINTS)):
         raise FileExistsError(
-            f"{folder} is not empty and has no readable {_RECORD} of a tff_fl run, so it is left "
+            f"{folder} is not empty and has no readable {RECORD} of a tff_fl run, so it is left "
             "alone. Give a new or empty folder as output_dir."
         ) from None
-    require_known_format(folder / _RECORD, version)
-    return stored
+    if not afresh:
+        raise FileExistsError(
+            f"{folder / RECORD} is missing, cut short or damaged, so the run cannot be checked and "
+            "is left alone. To resume, copy that file from a backup, or from one round of the same "
+            f"command in another output_dir. To replace the run, pass {_AFRESH}."
+        ) from None
 
 
 def _require_same(folder: Path, stored: Record, record: Record) -> None:
     for section, now in record.items():
         before = stored.get(section, {})
-        changes = [
-            f"{name} was {before.get(name, 'unset')} and is now {now.get(name, 'unset')}"
-            for name in {**before, **now}
-            if before.get(name) != now.get(name)
-        ]
-        if changes:
-            more = len(changes) - _MOST_DIFFERENCES
-            raise ValueError(
-                f"{folder} holds a run with a different {section}: "
-                f"{'; '.join(changes[:_MOST_DIFFERENCES])}"
-                f"{f'; and {more} more' if more > 0 else ''}. "
-                "Undo the change to resume it, or choose another output_dir."
-            )
+        if section == "model":
+            before, now = map(behaviour.with_stable_names, (before, now))
+        if section == behaviour.SECTION:
+            changed = [f"{name} changed" for name in behaviour.differences(before, now)]
+            refuse(folder, "different code for its model, loss, metrics or selection", changed)
+        elif section != PROVENANCE:
+            changes = [
+                f"{name} was {before.get(name, 'unset')} and is now {now.get(name, 'unset')}"
+                for name in {**before, **now}
+                if before.get(name) != now.get(name)
+            ]
+            refuse(folder, f"a different {section}", changes)

@@ -1,4 +1,4 @@
-"""Notices a model that does not fit its data, diverges, collapses or loses all its clients."""
+"""Notices a model that does not fit its data, collapses or loses all its clients."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,13 +9,12 @@ import tensorflow as tf
 from tff_fl.csv_files import Row
 from tff_fl.data import FederatedData, Population
 from tff_fl.local.model_spec import ModelSpec, ModelWeights
+from tff_fl.training.damage import LOWER_THE_RATE
 
 _PROBE_CLIENTS, _PROBE_EXAMPLES = 16, 128
 _IDLE_ROUNDS_TO_STOP = 5
-_HIGH_ROUNDS_TO_WARN = 3
 # A loss this many times that of an untrained model has diverged. Regressions' vary far more.
 _DIVERGED_CLASSIFIER, _DIVERGED_REGRESSION = 5, 100
-_LOWER_THE_RATE = "Try a client or server learning rate ten times lower."
 
 
 class Health:
@@ -25,25 +24,21 @@ class Health:
         self._x, self._y = _probe(data.test)
         self._require_fit(data)
         if self._classes is None:
-            untrained = spec.model.forward_pass((self._x, self._y), training=False).loss
-            self._highest_loss = _DIVERGED_REGRESSION * float(untrained)
+            batch = tf.constant(self._x), tf.constant(self._y)
+            untrained = spec.model.forward_pass(batch, training=False).loss
+            self.highest_loss = _DIVERGED_REGRESSION * float(untrained)
         else:
-            self._highest_loss = _DIVERGED_CLASSIFIER * math.log(max(self._classes, 2))
-        self._diverged = self._collapsed = False
+            self.highest_loss = _DIVERGED_CLASSIFIER * math.log(max(self._classes, 2))
+        self._collapsed = False
 
-    def check_round(self, rows: Sequence[Row], cohort_size: int) -> None:
-        row = rows[-1]
+    def check_round(self, row: Row, cohort_size: int) -> None:
         if row.get("clients_dropped") == cohort_size:
             self._warn(
                 f"Round {row['round']}: every client was dropped as empty or not finite, so none "
                 "of them changed the model."
             )
-        lowest = min(earlier.get("train_loss", 0) for earlier in rows[-_HIGH_ROUNDS_TO_WARN:])
-        if len(rows) >= _HIGH_ROUNDS_TO_WARN:
-            self._check_loss(row, "training", lowest)
 
     def check_evaluation(self, row: Row, weights: ModelWeights) -> None:
-        self._check_loss(row, "test", row["test_loss"])
         if self._classes is None or len(np.unique(self._y)) < 2:
             return
         collapsed = len(np.unique(self._predicted_classes(weights))) == 1
@@ -53,14 +48,6 @@ class Health:
                 f"{len(self._y)} test examples. If that lasts, lower the learning rate."
             )
         self._collapsed = collapsed
-
-    def _check_loss(self, row: Row, kind: str, loss: float) -> None:
-        if not self._diverged and not loss <= self._highest_loss:
-            self._diverged = True
-            self._warn(
-                f"Round {row['round']}: the {kind} loss has diverged, to {loss:.3g}. "
-                + _LOWER_THE_RATE
-            )
 
     def _predicted_classes(self, weights: ModelWeights) -> np.ndarray:
         self._spec.keras_model.set_weights(self._spec.to_keras_order(weights))
@@ -92,7 +79,7 @@ def stop_if_idle(rows: Sequence[Row], cohort_size: int) -> None:
     if sum(idle) == _IDLE_ROUNDS_TO_STOP:
         raise FloatingPointError(
             f"Every client was dropped in {_IDLE_ROUNDS_TO_STOP} rounds in a row, up to round "
-            f"{len(rows)}: training diverged, or the data is empty or not finite. {_LOWER_THE_RATE}"
+            f"{len(rows)}: training diverged, or the data is empty or not finite. {LOWER_THE_RATE}"
         )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import tqdm
 
+from tff_fl.console import Forgiving
 from tff_fl.csv_files import Row
 
 _SHOWN = {
@@ -27,14 +28,16 @@ class Messages:
 
 
 def say(message: str) -> None:
-    tqdm.tqdm.write(message, file=sys.stderr)
+    tqdm.tqdm.write(message, file=Forgiving(sys.stderr))
 
 
 class ProgressBar(tqdm.tqdm):
     def __init__(self, total: int, rows: Sequence[Row], shown: bool) -> None:
         self._latest: Row = {}
         self._dropped = 0.0
+        stream = Forgiving(sys.stderr)
         super().__init__(
+            file=stream,
             total=total,
             initial=len(rows),
             unit="round",
@@ -42,7 +45,7 @@ class ProgressBar(tqdm.tqdm):
             dynamic_ncols=True,
             smoothing=0.02,  # Over enough rounds to take in the evaluations.
             miniters=1,
-            mininterval=0.2 if sys.stderr.isatty() else 10,  # A log file keeps every update.
+            mininterval=0.2 if stream.isatty() else 10,  # A log file keeps every update.
         )
         for row in rows:
             self.show(row)

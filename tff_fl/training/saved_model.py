@@ -23,7 +23,7 @@ def require_savable(model: tf.keras.Model) -> None:
             ) from error
 
 
-def save_model(path: Path, model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
+def in_own_units(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
     before, after = [], []
     if data.scaling is not None:
         mean, std = data.scaling
@@ -34,9 +34,12 @@ def save_model(path: Path, model: tf.keras.Model, data: FederatedData) -> tf.ker
     if before or after:
         inputs = tf.keras.Input(data.input_shape, dtype=model.dtype)
         model = tf.keras.Sequential([inputs, *before, model, *after], name="in_own_units")
+    return model
+
+
+def save_model(path: Path, model: tf.keras.Model) -> None:
     with durable.replacing(path) as draft:
         model.save(draft)
-    return model
 
 
 def save_meaning(path: Path, data: FederatedData) -> None:

@@ -1,24 +1,22 @@
 """`run`: checks its arguments, claims the output folder and starts the loop."""
 
-import contextlib
 import dataclasses
-import errno
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl import durable
+from tff_fl import behaviour, durable
 from tff_fl.algorithms.origin import origin_of
 from tff_fl.data import FederatedData
 from tff_fl.data.checks import whole_number
 from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
-from tff_fl.training import description, folder, saved_model
+from tff_fl.training import description, folder, probe, saved_model, write_failures
 from tff_fl.training.cohorts import Cohorts
-from tff_fl.training.loop import Loop, Result, Schedule
+from tff_fl.training.loop import Loop, Schedule
+from tff_fl.training.results import Result
 from tff_fl.training.widths import Widths
 
 
@@ -41,6 +39,8 @@ def run(
     settings: Mapping[str, Any] | None = None,
     extra_metrics: Callable[[Mapping[str, float]], Mapping[str, float]] | None = None,
     extra_files: Mapping[str, str] | None = None,
+    provenance: Mapping[str, str] | None = None,
+    start_afresh: bool = False,
     progress: bool = True,
 ) -> Result:
     """Trains, evaluates and saves, in the current runtime. The same call again resumes.
@@ -48,6 +48,7 @@ def run(
         with tff_fl.runtime.local():
             result = tff_fl.training.run(process, data, output_dir="runs/a", total_rounds=100)
 
+    For a finished run it returns the recorded result, and writes only what the folder has lost.
     SIGINT and SIGTERM save a checkpoint, and then raise KeyboardInterrupt and SystemExit.
 
     Args:
@@ -60,15 +61,17 @@ def run(
       client_epochs_per_round: By default 1.
       client_steps_per_round: A fixed number of batches, in place of epochs.
       rounds_per_eval: The last round is always evaluated.
-      rounds_per_checkpoint: The last two checkpoints are kept.
+      rounds_per_checkpoint: The last two checkpoints are kept, and the last healthy one.
       seed: Fixes the sampling and the shuffling. By default the builder's.
       secret_cohorts: Samples unpredictably instead, as differential privacy's accounting assumes.
       model_fn: The model to evaluate and save. By default the builder's.
       initial_weights: To start from, in place of the seeded ones; `get_weights()` serves too.
-      settings: Anything else that affects the result, such as the parameters of an aggregator or
-        of a selection function. The run is resumed only with the same.
+      settings: Anything else that affects the result, such as the parameters of an aggregator.
+        The run is resumed only with the same.
       extra_metrics: From a row of `metrics.csv` to further columns for it.
       extra_files: {name: text} to write into `output_dir`, once it is known to be this run's.
+      provenance: {name: text} for `run.json`, such as a commit. Resuming does not compare it.
+      start_afresh: Removes the files of the run in `output_dir`, whatever its settings were.
       progress: Whether to show a progress bar.
     """
     _require_takes_clients(process)
@@ -108,15 +111,37 @@ def run(
     path = Path(output_dir).expanduser()
     widths = Widths(spec, origin, data.train)
     loop = Loop(process, data, path, spec, widths, cohorts, schedule, extra_metrics)
+    later = {  # The sections that a folder of the first release lacks.
+        behaviour.SECTION: probe.measure(model_fn, built_with, widths.tiers, data),
+        folder.PROVENANCE: dict(provenance or {}),
+    }
+    state = process.initialize()
+    if initial_weights is not None:
+        state = process.set_model_weights(state, initial_weights)
 
-    with _full_disk_explained(path), folder.claimed(path, record):
-        state = process.initialize()
-        if initial_weights is not None:
-            state = process.set_model_weights(state, initial_weights)
+    with (
+        write_failures.explained(path),
+        folder.claimed(
+            path, record | later, start_afresh, getattr(process, "store", None)
+        ) as stored,
+        write_failures.disappearance_explained(path),
+    ):
         snapshot = loop.resume(state)
-        for name, text in (extra_files or {}).items():
-            durable.write_text(path / name, text)
-        return loop.finish(loop.train(snapshot, progress))
+        if behaviour.SECTION not in stored:
+            loop.require_same_figures(snapshot)
+        if loop.is_finished(snapshot):
+            for name, text in (extra_files or {}).items():
+                if not (path / name).exists():
+                    durable.write_text(path / name, text)
+            return loop.recall(snapshot)
+
+        def begin() -> None:
+            if lacking := {name: part for name, part in later.items() if name not in stored}:
+                folder.write_record(path, {**stored, **lacking})
+            for name, text in (extra_files or {}).items():
+                durable.write_text(path / name, text)
+
+        return loop.finish(loop.train(snapshot, progress, begin))
 
 
 def _require_takes_clients(process: Any) -> None:
@@ -127,18 +152,3 @@ def _require_takes_clients(process: Any) -> None:
             "This process takes bare datasets, as TFF's own do, and run() gives it Client(id, "
             "data). Build it with tff_fl.build_fed_avg or another of our builders."
         )
-
-
-@contextlib.contextmanager
-def _full_disk_explained(path: Path) -> Iterator[None]:
-    advice = "The last checkpoint is intact: free some space, and run again to resume."
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise OSError(f"Cannot write to {path}: {error.strerror}. {advice}") from error
-    except tf.errors.ResourceExhaustedError as error:
-        if "tfevents" not in error.message:
-            raise
-        raise OSError(f"Cannot write to {path}: the disk is full. {advice}") from error

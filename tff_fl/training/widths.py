@@ -35,12 +35,14 @@ class Widths:
         self._narrow: dict[str, tuple[int, int, ModelFn]] = {}
         self._recompute = False
         self._ensemble: Ensemble | None = None
+        self.tiers: Tiers | None = None
         self.tier_names: list[str] = []
         self.description = ""
         if origin is None or origin.builder != "build_submodel_fed_avg":
             return
         given = self._given = origin.arguments
         tiers = self._tiers = Tiers(spec, given["submodel_fn"], given["keep"], given["tier_of"])
+        self.tiers = tiers
         keeps: Any = given["keep"] if tiers.listed else [given["keep"] or tiers.plans[0].kept]
         self.description = "\n".join(dict.fromkeys(map(str, tiers.plans)))
         if given["selection"] == "blocks":

@@ -1,0 +1,42 @@
+"""Compares what two `run.json` files say of their runs' code.
+
+It is apart from `training` because the report must not start TensorFlow.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+SECTION = "behaviour"  # Of run.json.
+_NEAR_ZERO = 0.01
+_OPERATOR_SETTING = re.compile(r"(?P<layer>(?P<operator>tf\..+?)(_\d+)?)\.(?P<setting>\w+)")
+
+# From `training/probe.py`:
+# {what was measured: a digest, or {"values": [...], "tolerance": a share of their norm}}
+Behaviour = Mapping[str, Any]
+
+
+def differences(first: Behaviour, second: Behaviour) -> list[str]:
+    """What only one of them measured is no difference, so a later release may measure more."""
+    return [name for name in first if name in second and not _agree(first[name], second[name])]
+
+
+def with_stable_names(model: Mapping[str, Any]) -> dict[str, Any]:
+    """Renumbers layers such as `tf.math.add_7`, which Keras counts over all models in a process."""
+    layers: dict[str, int] = {}
+    renamed = {}
+    for name, value in model.items():
+        if found := _OPERATOR_SETTING.fullmatch(name):
+            number = layers.setdefault(found["layer"], len(layers) + 1)
+            name = f"{found['operator']}_{number}.{found['setting']}"
+        renamed[name] = value
+    return renamed
+
+
+def _agree(first: Any, second: Any) -> bool:
+    if isinstance(first, str):
+        return first == second
+    left, right = first["values"], second["values"]
+    allowed = first["tolerance"] * (math.hypot(*left) + _NEAR_ZERO)
+    return len(left) == len(right) and math.dist(left, right) <= allowed

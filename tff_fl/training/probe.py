@@ -1,0 +1,187 @@
+"""Measures what a run's code computes, on weights and examples that are drawn here.
+
+Names and settings do not show a moved connection or an edited function; figures do. They depend on
+neither the run's seed nor its examples. They are stored, so a figure's name must change whenever
+the way to draw or measure it does. `RandomState` is the generator that NumPy keeps unchanged.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tff_fl import private_api
+from tff_fl.algorithms.tiers import Tiers
+from tff_fl.data import FederatedData
+from tff_fl.local.model_spec import ModelFn, ModelSpec
+from tff_fl.training.description import digest
+
+# Another CPU's rounding moves a figure by about 1e-6. It can also flip a ReLU, and so a gradient.
+_TOLERANCE, _GRADIENT_TOLERANCE, _HALF_PRECISION_TOLERANCE = 5e-4, 1e-2, 0.1
+_FEWEST_EXAMPLES, _MOST_EXAMPLES, _MOST_INPUT_VALUES = 4, 64, 2**15
+_PROJECTIONS = 4
+_ROUNDS, _SELECTING_CLIENTS, _TIERED_CLIENTS = (1, 2, 3, 10, 100, 1000), 3, 500
+
+
+def measure(
+    model_fn: ModelFn, built_with: Mapping[str, Any], tiers: Tiers | None, data: FederatedData
+) -> dict[str, Any]:
+    """The `behaviour` of run.json."""
+    with tf.device("/CPU:0"):  # A GPU may multiply with ten bits.
+        model = _Probe(model_fn, data)
+        figures = model.figures("the model")
+        if built_with.get("submodel_fn"):
+            figures |= _Probe(built_with["submodel_fn"], data).figures("submodel_fn")
+        clients = len(data.train) + len(data.validation or ())
+        if tiers and built_with["tier_of"]:
+            ids = np.unique(np.linspace(0, clients - 1, _TIERED_CLIENTS, dtype=np.int32))
+            figures |= _choices("the tiers of tier_of", tiers.tier, [(id,) for id in ids])
+        if tiers and callable(selection := built_with["selection"]):
+            figures |= _choices(
+                "the units of the selection",
+                lambda plan, number, id: plan.indices(0, number, id, selection, model.weights),
+                [
+                    (plan, number, id)
+                    for plan in tiers.plans
+                    for number in _ROUNDS
+                    for id in range(min(clients, _SELECTING_CLIENTS))
+                ],
+            )
+    return figures
+
+
+def _choices(name: str, choose: Callable[..., Any], cases: list[Any]) -> dict[str, str]:
+    def chosen(case: Any) -> Any:
+        try:
+            return choose(*case)
+        except tf.errors.InvalidArgumentError:  # A table that ends before this case.
+            return -1
+
+    first, again = (digest([chosen(case) for case in cases]) for _ in range(2))
+    return {name: first} if first == again else {}
+
+
+class _Probe:
+    def __init__(self, model_fn: ModelFn, data: FederatedData) -> None:
+        self._spec, self._data = ModelSpec(model_fn), data  # Its own model, which it may change.
+        self._model = self._spec.keras_model
+        self._layers = private_api.all_layers(self._model)
+        self._generator = tf.random.Generator.from_seed(0, alg="philox")
+        random = np.random.RandomState(0)
+        self.weights = [_drawn(weight, random) for weight in self._model.weights]
+        halved = any(layer.compute_dtype in ("float16", "bfloat16") for layer in self._layers)
+        self._tolerance = _HALF_PRECISION_TOLERANCE if halved else _TOLERANCE
+
+    def figures(self, whose: str) -> dict[str, Any]:
+        figures = {}
+        for number, case in enumerate(("in training", "in evaluation", "on large inputs")):
+            try:
+                batch = self._batch(case, np.random.RandomState(number))
+                first, again = (self._measured(batch, case == "in training") for _ in range(2))
+            except tf.errors.InvalidArgumentError:  # Values that its own data never has.
+                continue
+            for name, values in first.items():
+                if np.allclose(values, again[name], rtol=1e-5):  # Or it draws at random.
+                    least = _GRADIENT_TOLERANCE if name == "gradients" else 0
+                    figures[f"{whose}'s {name} {case}"] = {
+                        "values": [float(f"{value:.7g}") for value in values],
+                        "tolerance": max(self._tolerance, least),
+                    }
+        return figures
+
+    def _batch(self, case: str, random: np.random.RandomState) -> tuple[tf.Tensor, tf.Tensor]:
+        x_spec, y_spec = self._data.train.element_spec
+        size = _MOST_INPUT_VALUES // math.prod(x_spec.shape[1:])
+        size = int(np.clip(size, _FEWEST_EXAMPLES, _MOST_EXAMPLES))
+
+        def values(spec: tf.TensorSpec) -> np.ndarray:
+            shape = (size, *spec.shape[1:])
+            if case == "in training":  # Positive, for code that takes roots or logarithms.
+                return random.uniform(size=shape)
+            return random.normal(size=shape) * (10 if case == "on large inputs" else 1)
+
+        x, y = values(x_spec), values(y_spec)
+        tables = [each for each in self._layers if isinstance(each, tf.keras.layers.Embedding)]
+        if tables or not x_spec.dtype.is_floating:
+            x = random.randint(min((table.input_dim for table in tables), default=2), size=x.shape)
+            x[0] = x[1, ..., -1:] = 0  # Padding.
+        inputs = tf.cast(x, x_spec.dtype)
+        if classes := self._data.num_classes:
+            y = np.resize(random.permutation(classes), y.shape)
+            if case == "in evaluation":
+                y = self._likely_labels(inputs, y, random)
+        return inputs, tf.cast(y, y_spec.dtype)
+
+    def _likely_labels(self, x: tf.Tensor, y: np.ndarray, random: np.random.RandomState) -> Any:
+        """Among many classes, any accuracy would be 0 on labels that are drawn blindly."""
+        self._reset()
+        scores = np.asarray(tf.nest.flatten(self._model(x, training=False))[0], np.float64)
+        if scores.shape != (*y.shape, self._data.num_classes) or self._tolerance > _TOLERANCE:
+            return y
+        ranks = np.minimum(random.geometric(0.3, y.shape), scores.shape[-1]) - 1
+        return np.take_along_axis(np.argsort(-scores, kind="stable"), ranks[..., None], -1)[..., 0]
+
+    def _reset(self) -> None:
+        for variable, value in zip(self._model.weights, self.weights, strict=True):
+            variable.assign(value)
+        self._generator.reset_from_seed(0)
+        self._spec.model.reset_metrics()
+
+    def _measured(self, batch: Any, training: bool) -> dict[str, np.ndarray]:
+        self._reset()
+        model = self._spec.model
+        with private_api.drawing_from(self._model, self._generator), tf.GradientTape() as tape:
+            output = model.forward_pass(batch, training=training)
+        measured = {"outputs": _condensed(output.predictions), "loss": _condensed(output.loss)}
+        if training:
+            gradients = tape.gradient(
+                output.loss, self._spec.variables.trainable, unconnected_gradients="zero"
+            )
+            norms = [np.linalg.norm(_finite(tf.convert_to_tensor(each))) for each in gradients]
+            return measured | {"gradients": np.array(norms)}
+        return measured | {
+            f"metric {name}": _condensed(value)
+            for name, value in metrics_of(model).items()
+            if name not in ("loss", "num_examples", "num_batches")
+        }
+
+
+def metrics_of(model: Any) -> dict[str, Any]:
+    """The metrics of an eager `tff.learning` model, over the batches that it has seen."""
+    sums, finalizers = model.report_local_unfinalized_metrics(), model.metric_finalizers()
+    previous = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)  # Finalizers are written to be traced in TFF's graphs.
+    try:
+        return {name: finalize(sums[name]) for name, finalize in finalizers.items()}
+    finally:
+        tf.config.run_functions_eagerly(previous)
+
+
+def _drawn(weight: tf.Variable, random: np.random.RandomState) -> np.ndarray:
+    """Of a size that keeps the activations near 1, and a variance positive."""
+    shape = tuple(weight.shape)
+    if not weight.dtype.is_floating:
+        return weight.numpy()
+    if len(shape) > 1:
+        values = random.normal(size=shape) / math.sqrt(max(1, math.prod(shape[:-1])))
+    elif not weight.trainable or "gamma" in weight.name:
+        values = random.uniform(0.3, 1, shape)
+    else:
+        values = random.normal(0, 0.2, shape)
+    return np.asarray(values, weight.dtype.as_numpy_dtype)
+
+
+def _finite(tensors: Any) -> np.ndarray:
+    values = np.concatenate([np.ravel(np.asarray(t, np.float64)) for t in tf.nest.flatten(tensors)])
+    return np.where(np.isfinite(values), values, 0)
+
+
+def _condensed(tensors: Any) -> np.ndarray:
+    """A few numbers that any change of the tensors moves."""
+    values = _finite(tensors)
+    if len(values) <= _PROJECTIONS:
+        return values
+    directions = np.random.RandomState(0).normal(size=(_PROJECTIONS, len(values)))
+    return np.append(directions @ values, np.linalg.norm(values))

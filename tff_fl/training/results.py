@@ -1,0 +1,60 @@
+"""What a finished run returns, and its summary."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+import tree
+
+from tff_fl import durable
+from tff_fl.csv_files import Row
+from tff_fl.training import columns, folder
+from tff_fl.training.evaluator import spread
+
+SUMMARY = "summary.json"  # It marks a finished run.
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """A finished run.
+
+    Attributes:
+      state: The process's last state.
+      model: The model of `model.keras`.
+      metrics: The rows of `metrics.csv`, without their empty cells.
+      summary: The content of `summary.json`.
+    """
+
+    state: Any
+    model: tf.keras.Model
+    metrics: list[Row]
+    summary: dict[str, Any]
+
+
+def write_summary(
+    path: Path, rows: Sequence[Row], client_rows: Sequence[dict[str, Any]], warnings: Sequence[str]
+) -> dict[str, Any]:
+    summary = {
+        "format": folder.FORMAT,
+        "last_round": rows[-1],
+        "total": {cost: sum(row.get(cost, 0) for row in rows) for cost in columns.COSTS},
+        "by_client": spread(client_rows),
+        "warnings": list(warnings),
+    }
+    strict = json.loads(json.dumps(summary), parse_constant=lambda _: None)  # JSON has no NaN.
+    durable.write_text(path / SUMMARY, json.dumps(strict, indent=1))
+    return summary
+
+
+def read_summary(path: Path) -> dict[str, Any] | None:
+    """None unless the run is finished."""
+    try:
+        summary = json.loads((path / SUMMARY).read_bytes())
+        int(summary["last_round"]["round"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+    return tree.map_structure(lambda value: math.nan if value is None else value, summary)
