@@ -13,6 +13,8 @@ from tests.released.stored_runs import DETERMINED, RESUMED_ROUNDS, RUNS, STORED_
 HERE = Path(__file__).parent
 RELEASE = HERE / "release_1"
 QUICK = ("proximal_adam", "softmax")
+# The first release left the regularizers' penalty out of the losses that it reported.
+REGULARIZED = ("softmax",)
 ROUNDING = {"rtol": 1e-4, "atol": 1e-5}  # Another CPU rounds otherwise.
 STORED = [
     pytest.param(folder.parent.name, marks=() if folder.parent.name in QUICK else pytest.mark.slow)
@@ -46,10 +48,10 @@ def counterparts(released, folder, *patterns):
     return [(path, folder / path.relative_to(released)) for path in paths]
 
 
-def assert_close_tables(released, today, columns=None):
+def assert_close_tables(released, today, columns=None, but_losses=False):
     for number, (expected, row) in enumerate(zip(table(released), table(today), strict=True), 1):
         for column in columns or expected.keys() - {"seconds"}:
-            if row[column] != expected[column]:
+            if row[column] != expected[column] and not (but_losses and "loss" in column):
                 where = f"{column} in row {number} of {today}"
                 assert row[column] and expected[column] and "bytes" not in column, where
                 np.testing.assert_allclose(
@@ -94,9 +96,15 @@ def test_a_run_resumes_to_the_releases_figures(name, copy):
     resumed = RELEASE / name / "resumed"
     for released, today in counterparts(resumed, copy, "metrics.csv"):
         assert_first_rows_kept(released, today, STORED_ROUNDS)
-        assert_close_tables(released, today, DETERMINED.get(name))
+        assert_close_tables(released, today, DETERMINED.get(name), name in REGULARIZED)
+    if name in REGULARIZED:
+        kernel = weights_of(copy / "model.keras")[0]
+        before, now = (
+            float(table(run / "metrics.csv")[-1]["test_loss"]) for run in (resumed, copy)
+        )
+        np.testing.assert_allclose(now, before + 0.01 * (kernel**2).sum(), **ROUNDING)
     if name not in DETERMINED:
         for released, today in counterparts(resumed, copy, "*.csv"):
-            assert_close_tables(released, today)
+            assert_close_tables(released, today, but_losses=name in REGULARIZED)
         for released, today in counterparts(resumed, copy, "*.npz"):
             assert_close_weights(released, today.with_suffix(".keras"))

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
@@ -99,7 +100,7 @@ class KerasModel(tff.learning.models.VariableModel):
     def forward_pass(
         self, batch_input: Any, training: bool = True
     ) -> tff.learning.models.BatchOutput:
-        batch = Batch.of(batch_input)
+        batch = Batch.of(tf.nest.map_structure(_as_tensor, batch_input))
         outputs = self.predict_on_batch(batch.x, training)
         return tff.learning.models.BatchOutput(self.measure(batch, outputs), outputs, batch.size)
 
@@ -129,6 +130,10 @@ class KerasModel(tff.learning.models.VariableModel):
                 run = tf.function(lambda batch: self.forward_pass(batch).loss)
                 run.get_concrete_function(self._input_spec)
         return self._measures
+
+
+def _as_tensor(value: Any) -> Any:
+    return tf.convert_to_tensor(value) if isinstance(value, np.ndarray) else value
 
 
 def _outputs_of(model: tf.keras.Model, input_spec: Any) -> tuple[list[str], list[str]]:
