@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tff_fl import data, models, runtime, training
-    from tff_fl.algorithms.batch_norm import recompute_batch_norm
-    from tff_fl.algorithms.client import Client
-    from tff_fl.algorithms.disk_store import DiskStore
-    from tff_fl.algorithms.evaluation import build_evaluation
+    from tff_fl.evaluation.batch_norm import recompute_batch_norm
+    from tff_fl.rounds.client import Client
+    from tff_fl.stores.disk import DiskStore
+    from tff_fl.evaluation.process import build_evaluation
     from tff_fl.algorithms.fed_avg import build_fed_avg
     from tff_fl.algorithms.fed_sgd import build_fed_sgd
-    from tff_fl.algorithms.gossip import build_gossip
+    from tff_fl.algorithms.gossip.builder import build_gossip
     from tff_fl.algorithms.keyed import build_keyed_fed_avg
-    from tff_fl.algorithms.mixing import mixing_matrix
+    from tff_fl.algorithms.gossip.mixing import mixing_matrix
     from tff_fl.algorithms.scaffold import build_scaffold, build_scaffold_round
-    from tff_fl.algorithms.stores import MemoryStore
+    from tff_fl.stores.store import MemoryStore
     from tff_fl.algorithms.submodel import (
         build_client_update,
         build_select,

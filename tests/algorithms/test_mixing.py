@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tff_fl import mixing_matrix
-from tff_fl.algorithms.mixing import checked_matrix, spectral_gap
+from tff_fl.algorithms.gossip.mixing import checked_matrix, spectral_gap
 
 PATH = np.array([[2, 1, 0], [1, 1, 1], [0, 1, 2]]) / 3  # Of the graph 0 - 1 - 2.
 

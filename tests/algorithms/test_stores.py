@@ -9,8 +9,8 @@ import pytest
 import tensorflow as tf
 
 import tff_fl
-from tff_fl.algorithms.store_index import Position
-from tff_fl.algorithms.stores import Layout
+from tff_fl.stores.index import Position
+from tff_fl.stores.store import Layout
 
 START = Position(1, 77)
 COHORTS = [[0, 1], [1, 2], [0, 3], [1, 3], [0, 2], [1, 0]]

@@ -6,11 +6,11 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl.algorithms import averaging, server
-from tff_fl.algorithms.client import Client, client_type
-from tff_fl.algorithms.metrics import round_metrics
+from tff_fl.rounds import averaging, server
+from tff_fl.rounds.client import Client, client_type
+from tff_fl.rounds.metrics import round_metrics
 from tff_fl.algorithms.origin import remembered
-from tff_fl.algorithms.tracing import at_clients, local_computation, type_of
+from tff_fl.rounds.tracing import at_clients, local_computation, type_of
 from tff_fl.local.client_model import ClientModel
 from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
 from tff_fl.local.optimizers import ClientOptimizer, Optimizer

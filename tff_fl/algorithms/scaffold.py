@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl.algorithms import averaging, server
-from tff_fl.algorithms.client import Client, client_type
-from tff_fl.algorithms.metrics import round_metrics
+from tff_fl.rounds import averaging, server
+from tff_fl.rounds.client import Client, client_type
+from tff_fl.rounds.metrics import round_metrics
 from tff_fl.algorithms.origin import remembered
-from tff_fl.algorithms.store_index import Position, Variate, mark_of
-from tff_fl.algorithms.stores import Layout, MemoryStore, Store
-from tff_fl.algorithms.tracing import (
+from tff_fl.stores.index import Position, Variate, mark_of
+from tff_fl.stores.store import Layout, MemoryStore, Store
+from tff_fl.rounds.tracing import (
     at_clients,
     local_computation,
     plain_computation,

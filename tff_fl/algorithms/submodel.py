@@ -10,13 +10,13 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl.algorithms import averaging, routing, server
-from tff_fl.algorithms.client import Client, client_type
-from tff_fl.algorithms.ensemble import Ensemble
-from tff_fl.algorithms.metrics import round_metrics
+from tff_fl.rounds import averaging, routing, server
+from tff_fl.rounds.client import Client, client_type
+from tff_fl.rounds.ensemble import Ensemble
+from tff_fl.rounds.metrics import round_metrics
 from tff_fl.algorithms.origin import remembered
-from tff_fl.algorithms.tiers import Keep, TierOf, Tiers
-from tff_fl.algorithms.tracing import (
+from tff_fl.rounds.tiers import Keep, TierOf, Tiers
+from tff_fl.rounds.tracing import (
     at_clients,
     at_server,
     local_computation,

@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 
 from tff_fl import durable
-from tff_fl.algorithms.store_index import Index, Position, Variate, Version, checksum
-from tff_fl.algorithms.stores import Layout, Store
+from tff_fl.stores.index import Index, Position, Variate, Version, checksum
+from tff_fl.stores.store import Layout, Store
 
 _FORMAT, _FORMAT_VERSION = "tff_fl variate store", 1
 _INDEX = "store.json"

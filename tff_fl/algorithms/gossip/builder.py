@@ -9,13 +9,13 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl.algorithms import routing, server
-from tff_fl.algorithms.client import Client, client_type
-from tff_fl.algorithms.metrics import round_metrics
-from tff_fl.algorithms.mixing import checked_matrix, spectral_gap
-from tff_fl.algorithms.node_weights import first_weights, mixed, repeated
+from tff_fl.rounds import routing, server
+from tff_fl.rounds.client import Client, client_type
+from tff_fl.rounds.metrics import round_metrics
+from tff_fl.algorithms.gossip.mixing import checked_matrix, spectral_gap
+from tff_fl.algorithms.gossip.node_weights import first_weights, mixed, repeated
 from tff_fl.algorithms.origin import remembered
-from tff_fl.algorithms.tracing import (
+from tff_fl.rounds.tracing import (
     at_clients,
     local_computation,
     plain_computation,
@@ -24,7 +24,7 @@ from tff_fl.algorithms.tracing import (
 )
 from tff_fl.local.client_model import ClientModel
 from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
-from tff_fl.local.node_training import Node, NodeInput, train_node
+from tff_fl.algorithms.gossip.node_training import Node, NodeInput, train_node
 from tff_fl.local.optimizers import ClientOptimizer, Optimizer
 from tff_fl.local.update import Report, size_in_bytes, size_of
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tff_fl.algorithms.store_index import Index, Position, Variate, Version, checksum, versions_of
+from tff_fl.stores.index import Index, Position, Variate, Version, checksum, versions_of
 
 
 class Layout:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow_federated as tff
 
-from tff_fl.algorithms.tracing import type_of
+from tff_fl.rounds.tracing import type_of
 
 MAX_ID = np.iinfo(np.int32).max - 1  # `federated_select` needs an int32 bound above every id.
 

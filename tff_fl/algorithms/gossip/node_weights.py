@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tff_fl.algorithms.server import GRAPH_LIMIT, constants_of
+from tff_fl.rounds.server import GRAPH_LIMIT, constants_of
 from tff_fl.local.model_spec import Delta, ModelSpec, build_model
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl.algorithms.tracing import local_computation, plain_computation, specs_of, zeros
+from tff_fl.rounds.tracing import local_computation, plain_computation, specs_of, zeros
 from tff_fl.local.model_spec import ModelSpec
 from tff_fl.local.update import Report
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl.algorithms.averaging import Averaging, MeanUpdate
-from tff_fl.algorithms.ensemble import Ensemble
-from tff_fl.algorithms.tracing import at_server, local_computation, plain_computation, type_of
+from tff_fl.rounds.averaging import Averaging, MeanUpdate
+from tff_fl.rounds.ensemble import Ensemble
+from tff_fl.rounds.tracing import at_server, local_computation, plain_computation, type_of
 from tff_fl.autograph import converted
 from tff_fl.local import optimizers
 from tff_fl.local.model_spec import Delta, ModelSpec, ModelWeights

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl.algorithms import routing
-from tff_fl.algorithms.client import Client, client_type
-from tff_fl.algorithms.metrics import finalize
-from tff_fl.algorithms.server import constants_of
-from tff_fl.algorithms.tracing import (
+from tff_fl.rounds import routing
+from tff_fl.rounds.client import Client, client_type
+from tff_fl.rounds.metrics import finalize
+from tff_fl.rounds.server import constants_of
+from tff_fl.rounds.tracing import (
     at_clients,
     local_computation,
     plain_computation,

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_fl import private_api
-from tff_fl.algorithms.tracing import (
+from tff_fl.rounds.tracing import (
     at_clients,
     plain_computation,
     specs_of,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tff_fl.algorithms.tiers import Tiers
+from tff_fl.rounds.tiers import Tiers
 from tff_fl.local.model_spec import ModelWeights
 
 
