@@ -50,7 +50,10 @@ setup(
         *(f"tff_fl.experiments.{name}" for name in find_packages("experiments")),
     ],
     package_dir={"tff_fl": "tff_fl", "tff_fl.experiments": "experiments"},
-    package_data={"tff_fl": ["py.typed"], "tff_fl.experiments": ["baselines/*.flags"]},
+    package_data={
+        "tff_fl": ["py.typed", "__init__.pyi"],
+        "tff_fl.experiments": ["baselines/*.flags"],
+    },
     install_requires=TFF_REQUIREMENTS + OWN_REQUIREMENTS,
     extras_require={
         "tff": ["tensorflow-federated==0.87.0"],

@@ -31,7 +31,7 @@ from tensorflow_federated.python.core.impl.compiler import array
 from tensorflow_federated.python.core.impl.types import type_conversions
 from tensorflow_federated.python.learning.metrics import keras_finalizer
 from tensorflow_federated.python.learning.models import keras_utils
-from tensorflow_federated.python.learning.optimizers import adafactor, sgdm
+from tensorflow_federated.python.learning.optimizers import adafactor, scheduling, sgdm
 
 
 class KerasParts(NamedTuple):
@@ -75,6 +75,14 @@ def mask_of(tensor: Any) -> tf.Tensor | None:
     return losses_utils.get_mask(tensor)
 
 
+def masked_like(tensor: tf.Tensor, source: tf.Tensor) -> tf.Tensor:
+    """`tensor`, with the mask of `source` if it has none."""
+    if mask_of(tensor) is None and mask_of(source) is not None:
+        tensor = tf.identity(tensor)
+        tensor._keras_mask = mask_of(source)
+    return tensor
+
+
 def matched_and_masked(labels: Any, output: Any, weights: Any) -> tuple[Any, Any, Any]:
     """What `fit` does to a loss's arguments."""
     labels, output, weights = compile_utils.match_dtype_and_rank(labels, output, weights)
@@ -113,15 +121,14 @@ def eagerly() -> contextlib.AbstractContextManager[None]:
     return context.eager_mode()
 
 
-@contextlib.contextmanager
-def new_variables_allowed() -> Iterator[None]:
-    """Even in `tf.init_scope`, a `tf.function` refuses variables that it makes at every trace."""
+def variables_made_eagerly() -> contextlib.AbstractContextManager[None]:
+    """A `tf.function` refuses variables that it makes at every trace, even in `tf.init_scope`."""
 
-    def plain(_: Any, **arguments: Any) -> tf.Variable:
-        return resource_variable_ops.default_variable_creator_v2(**arguments)
+    def outside(_: Any, **arguments: Any) -> tf.Variable:
+        with tf.init_scope():
+            return resource_variable_ops.default_variable_creator_v2(**arguments)
 
-    with tf.init_scope(), tf.variable_creator_scope(plain):
-        yield
+    return tf.variable_creator_scope(outside)
 
 
 def value_behind(handle: tf.Tensor) -> np.ndarray | None:
@@ -187,6 +194,11 @@ def is_adafactor(optimizer: object) -> bool:
     return isinstance(optimizer, adafactor._AdafactorOptimizer)
 
 
+def has_own_schedule(optimizer: object) -> bool:
+    """Whether it comes from TFF's `schedule_learning_rate`."""
+    return isinstance(optimizer, scheduling._ScheduledLROptimizer)
+
+
 def optimizer_epsilon(optimizer: object) -> float | None:
     """Not every optimizer of TFF's lists it among its `get_hparams`, and a schedule hides them."""
     return getattr(getattr(optimizer, "_optimizer", optimizer), "_epsilon", None)
@@ -198,7 +210,7 @@ def optimizer_name(optimizer: object) -> str:
 
 
 def adds_private_noise(aggregation: tff.templates.AggregationProcess) -> bool:
-    """A DP factory may sit inside others, but its measurements show through them."""
+    """A DP factory that is given as an aggregator may sit inside others; its measurements show."""
     return "dp_query_metrics" in str(aggregation.next.type_signature.result.measurements)
 
 

@@ -10,6 +10,9 @@ class Purpose(enum.IntEnum):
 
     SELECTION = 1
     DROPOUT = 2
+    RULE_CLIENT = 3
+    RULE_LASTING = 4
+    RULE_SERVER = 5
 
 
 def stream(seed: int, purpose: Purpose, *counters: tf.Tensor | int) -> tf.Tensor:

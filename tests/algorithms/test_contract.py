@@ -10,7 +10,6 @@ import tensorflow_federated as tff
 import tff_fl
 from tests.algorithms import problems as p
 from tests.algorithms.problems import layers, sgd
-from tff_fl.algorithms.origin import origin_of
 from tff_fl.local.model_spec import ModelSpec
 
 TOKENS = {3: [1, 2, 2], 7: [3, 4, 3, 4, 3], 20: [5, 6], 21: [7, 8, 9, 9]}  # None is shared.
@@ -79,8 +78,9 @@ def process(name):
 
 
 def test_every_training_builder_is_under_contract():
-    builders = {name for name in tff_fl.__all__ if hasattr(getattr(tff_fl, name), "__wrapped__")}
-    assert builders - {"build_evaluation"} == set(OPTIONS)
+    builders = {name for name in tff_fl.__all__ if name.startswith("build_")}
+    parts = {"select", "client_update", "sparse_mean", "server_update", "scaffold_round"}
+    assert builders - {f"build_{name}" for name in [*parts, "evaluation"]} == set(OPTIONS)
 
 
 def test_it_learns_what_no_one_client_knows(local, process):
@@ -92,7 +92,7 @@ def test_it_learns_what_no_one_client_knows(local, process):
 
 
 def test_it_offers_what_the_training_loop_needs(local, name, process):
-    assert origin_of(process).builder == name
+    assert process.info.name == name
     weights = ModelSpec(model_fn, SEED + 1).variables
     weights = tf.nest.map_structure(lambda variable: variable.numpy(), weights)
     state = process.set_model_weights(process.initialize(), weights)

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow_federated as tff
 
+from tff_fl.evaluation.moments import MeasuredModel, Moments, Place, learning_norms, pooled
+from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
 from tff_fl.rounds.client import Client, client_type
 from tff_fl.rounds.tracing import (
     at_clients,
@@ -21,8 +23,6 @@ from tff_fl.rounds.tracing import (
     type_of,
     zeros,
 )
-from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
-from tff_fl.evaluation.moments import MeasuredModel, Moments, Place, learning_norms, pooled
 
 
 class _Pass(NamedTuple):

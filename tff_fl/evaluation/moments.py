@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from tff_fl import private_api
 from tff_fl.local.client_model import ClientModel, fold
+from tff_fl.local.finite import zeros_unless
 from tff_fl.local.model_spec import ModelSpec, ModelWeights
 from tff_fl.local.objective import Batch
-from tff_fl.local.update import zeros_unless
 from tff_fl.slicing.rebuild import replace_call
 
 Norm: TypeAlias = tf.keras.layers.BatchNormalization
@@ -63,7 +63,7 @@ def learning_norms(spec: ModelSpec) -> list[Place]:
 
 
 class MeasuredModel:
-    """Build it outside a `local_computation`, and call `measure` inside one."""
+    """Call `measure` inside a `local_computation`."""
 
     def __init__(self, spec: ModelSpec, places: Sequence[Place]) -> None:
         self._model = ClientModel(spec.model_fn)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_fl.local.client_model import ClientModel
+from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
 from tff_fl.rounds import routing
 from tff_fl.rounds.client import Client, client_type
 from tff_fl.rounds.metrics import finalize
@@ -18,8 +20,6 @@ from tff_fl.rounds.tracing import (
     type_of,
     zeros,
 )
-from tff_fl.local.client_model import ClientModel
-from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
 
 
 class EvaluationState(NamedTuple):

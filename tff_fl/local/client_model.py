@@ -1,6 +1,7 @@
-"""A client's Keras model, and the one loop over its data that every algorithm uses."""
+"""A client's Keras model, and the loop over its data."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
@@ -11,6 +12,7 @@ from tff_fl.local.model_spec import ModelFn, ModelWeights, build_model
 from tff_fl.local.objective import Batch
 
 Carry = TypeVar("Carry")
+_FAR_AHEAD = 2**62
 
 
 class Work(NamedTuple):
@@ -21,81 +23,106 @@ class Work(NamedTuple):
 
 
 class ClientModel:
-    """Build it outside a `local_computation`, and call its methods inside one."""
+    """Call its methods inside a `local_computation`."""
 
-    def __init__(self, model_fn: ModelFn) -> None:
+    def __init__(self, model_fn: ModelFn, generator: tf.random.Generator | None = None) -> None:
         with tf.variable_creator_scope(_start_at_zero):
-            self.model = build_model(model_fn, 0)
-        self.keras_model = self.model.parts.model
+            self._model = build_model(model_fn, 0)
+        self.keras_model, self.objective = self._model.parts.model, self._model.objective
         strided_convolutions.subsample_first(self.keras_model)
         self.variables = ModelWeights(
-            list(self.model.trainable_variables), list(self.model.non_trainable_variables)
+            list(self._model.trainable_variables), list(self._model.non_trainable_variables)
         )
         # A computation holds its variables' first values, unless those are zero.
         for variable in tf.nest.flatten(self.variables):
             variable.assign(tf.zeros_like(variable))
-        self._generator = tf.random.Generator.from_state([0, 0, 0], "philox")
+        self._generator = generator or tf.random.Generator.from_state([0, 0, 0], "philox")
+        self.side_generator = tf.random.Generator.from_state([0, 0, 0], "philox")
 
     def load(
         self, weights: ModelWeights, seed: int, round_number: tf.Tensor, client_id: tf.Tensor
     ) -> None:
         """Takes on `weights`, and the dropout masks of this seed, round and client."""
-        for variable, value in zip(
-            tf.nest.flatten(self.variables), tf.nest.flatten(weights), strict=True
-        ):
-            variable.assign(tf.ensure_shape(value, variable.shape), read_value=False)
+        assign(self.variables.trainable, weights.trainable)
+        self.load_untrained(weights.non_trainable)
+        for variable in self._tallies():  # Keras counts some among the weights.
+            variable.assign(tf.zeros_like(variable))
+        if private_api.random_layers(self.keras_model):
+            stream = seeds.stream(seed, seeds.Purpose.DROPOUT, round_number, client_id)
+            for generator, count in (self._generator, 0), (self.side_generator, _FAR_AHEAD):
+                generator.state.assign(tf.concat([[count], stream], 0))
+
+    def load_untrained(self, values: Sequence[Any]) -> None:
+        assign(self.variables.non_trainable, values)
         for layer in private_api.all_layers(self.keras_model):
             if isinstance(layer, tf.keras.layers.Normalization):
                 layer.finalize_state()  # Or it would use what its variables held when it was built.
-        for metric in private_api.metrics_of_layers(self.keras_model):
-            for variable in metric.variables:  # Keras counts some among the weights.
-                variable.assign(tf.zeros_like(variable))
-        if private_api.random_layers(self.keras_model):
-            stream = seeds.stream(seed, seeds.Purpose.DROPOUT, round_number, client_id)
-            self._generator.state.assign(tf.concat([[0], stream], 0))
 
     def __call__(self, x: Any, training: bool) -> Any:
         with private_api.drawing_from(self.keras_model, self._generator):
-            return self.model.predict_on_batch(x, training)
+            return self._model.predict_on_batch(x, training)
 
     def weights(self) -> ModelWeights:
         return tf.nest.map_structure(lambda variable: variable.read_value(), self.variables)
 
     def metrics(self) -> Any:
         """The sums behind the model's metrics, over every batch so far."""
-        return self.model.report_local_unfinalized_metrics()
+        return self._model.report_local_unfinalized_metrics()
 
-    def train(
+    def loss(self, batch: Batch, outputs: Any) -> tf.Tensor:
+        """Without the penalties of regularizers and `add_loss`."""
+        return self.objective.total(self.objective.values(batch, outputs), [])
+
+    def gradients(
         self,
-        dataset: tf.data.Dataset,
-        step: Callable[[Carry, list[Any], tf.Tensor], Carry],
-        carry: Carry,
+        batch: Batch,
+        changed: Callable[[Any, tf.Tensor], tf.Tensor] | None = None,
         factors: Sequence[Any] | None = None,
-    ) -> tuple[Carry, Work]:
-        """Calls `step(carry, gradients, batch_size)` for each batch.
+        measured: bool = True,
+    ) -> list[Any]:
+        """Of Keras's loss, or of the penalties plus `changed(outputs, loss)`.
 
         An unused weight's gradient is zero, and an embedding's is `tf.IndexedSlices`.
         """
-
-        def one_batch(state: tuple[Carry, Work], batch: Any) -> tuple[Carry, Work]:
-            carry, work = state
-            batch = Batch.of(batch)
-            with tf.GradientTape() as tape:
-                loss = self.model.measure(batch, self(batch.x, training=True), factors)
-            gradients = tape.gradient(loss, self.variables.trainable, unconnected_gradients="zero")
-            size = tf.cast(batch.size, tf.int64)
-            return step(carry, gradients, size), Work(work.examples + size, work.steps + 1)
-
-        nothing = tf.zeros([], tf.int64)
-        return fold(dataset, one_batch, (carry, Work(nothing, nothing)))
+        with tf.GradientTape() as tape:
+            outputs = self(batch.x, training=True)
+            if measured:
+                total = self._model.measure(batch, outputs, factors)
+            if changed or not measured:
+                penalties, loss = self.keras_model.losses, self.loss(batch, outputs)
+                terms = [changed(outputs, loss) if changed else loss, *penalties]
+                total = tf.add_n(private_api.in_common_dtype(terms))
+        return tape.gradient(total, self.variables.trainable, unconnected_gradients="zero")
 
     def evaluate(self, dataset: tf.data.Dataset) -> None:
-        def one_batch(count: tf.Tensor, batch: Any) -> tf.Tensor:
-            batch = Batch.of(batch)
-            self.model.measure(batch, self(batch.x, training=False))
+        def one_batch(count: tf.Tensor, element: Any) -> tf.Tensor:
+            batch = Batch.of(element)
+            self._model.measure(batch, self(batch.x, training=False))
             return count + 1
 
         fold(dataset, one_batch, tf.constant(0))
+
+    @contextlib.contextmanager
+    def aside(self, trainable: Sequence[Any] | None = None) -> Iterator[None]:
+        """What the model does within it, with these weights if given, leaves no trace."""
+        variables = [*self.variables.non_trainable, *self._tallies()]
+        variables += [] if trainable is None else self.variables.trainable
+        values, generator = [variable.read_value() for variable in variables], self._generator
+        if trainable is not None:
+            assign(self.variables.trainable, trainable)
+        self._generator = self.side_generator
+        yield
+        self._generator = generator
+        assign(variables, values)
+
+    def _tallies(self) -> list[tf.Variable]:
+        metrics = private_api.metrics_of_layers(self.keras_model)
+        return [variable for metric in metrics for variable in metric.variables]
+
+
+def assign(variables: Sequence[tf.Variable], values: Sequence[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(tf.ensure_shape(value, variable.shape), read_value=False)
 
 
 def fold(dataset: tf.data.Dataset, step: Callable[[Carry, Any], Carry], carry: Carry) -> Carry:
@@ -112,6 +139,23 @@ def fold(dataset: tf.data.Dataset, step: Callable[[Carry, Any], Carry], carry: C
         (batches.get_next_as_optional(), carry),
         parallel_iterations=1,
     )[1]
+
+
+def counting_fold(
+    dataset: tf.data.Dataset, step: Callable[[Carry, Batch, Work], Carry], carry: Carry
+) -> tuple[Carry, Work]:
+    """Calls `step(carry, batch, the work so far)` for each batch."""
+
+    def one_batch(state: tuple[Carry, Work], element: Any) -> tuple[Carry, Work]:
+        (carry, work), batch = state, Batch.of(element)
+        examples = work.examples + tf.cast(batch.size, tf.int64)
+        return step(carry, batch, work), Work(examples, work.steps + 1)
+
+    return fold(dataset, one_batch, (carry, no_work()))
+
+
+def no_work() -> Work:
+    return Work(tf.zeros([], tf.int64), tf.zeros([], tf.int64))
 
 
 def _start_at_zero(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:

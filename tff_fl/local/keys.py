@@ -74,7 +74,7 @@ class KeyedTable:
         spare = tf.fill([self.num_keys - tf.size(keys)], self.no_key)
         return tf.ensure_shape(tf.concat([tf.cast(keys, tf.int32), spare], 0), [self.num_keys])
 
-    def client_model(self, keys: tf.Variable) -> ClientModel:
+    def client_model(self, keys: tf.Tensor) -> ClientModel:
         """Takes the server's token numbers, so masks and other layers see them unchanged."""
 
         def model_fn() -> Any:

@@ -99,7 +99,8 @@ def _first_update(metric: tf.keras.metrics.Metric, **arguments: Any) -> None:
 
 def _finalizer(make: MetricFn, specs: Any) -> Callable[[list[tf.Tensor]], Any]:
     def finalize(values: list[tf.Tensor]) -> Any:
-        with private_api.new_variables_allowed():  # The caller may be in another graph.
+        # A new metric, since the caller may be in another graph.
+        with tf.init_scope(), private_api.variables_made_eagerly():
             metric = make()
             if len(metric.variables) < len(values):
                 autograph.traced(functools.partial(_first_update, metric), **specs)

@@ -1,7 +1,8 @@
 """Applies TFF's optimizers to a model's weights, whatever their float type."""
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -11,6 +12,7 @@ from tff_fl import private_api
 from tff_fl.autograph import converted
 
 Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
+Schedule: TypeAlias = Callable[[tf.Tensor], tf.Tensor | float]
 _RATE = "learning_rate"
 
 
@@ -60,37 +62,77 @@ def take_step(
     return tf.function(optimizer.next)(state, list(weights), list(gradients))
 
 
-class ClientOptimizer:
-    """Steps a client's variables, at the optimizer's rate times `decay ** (round - 1)`."""
+class Rates:
+    """An optimizer's learning rate, times `decay ** (round - 1)` and the schedule's factor."""
 
-    def __init__(self, optimizer: Optimizer, decay: float = 1.0) -> None:
-        require_optimizer(optimizer, "client_optimizer")
+    def __init__(
+        self, optimizer: Optimizer, side: str, decay: float = 1.0, schedule: Schedule | None = None
+    ) -> None:
         if not 0 < decay <= 1:
             raise ValueError(
                 f"client_learning_rate_decay is {decay}; give the factor per round, above 0 and at "
                 "most 1 (1 means no decay)."
             )
-        if decay != 1 and _RATE not in optimizer.get_hparams(optimizer.initialize([])):
-            raise ValueError(
-                "client_learning_rate_decay needs a client_optimizer with a fixed learning rate. "
-                "Remove the decay or the optimizer's schedule."
+        if schedule is not None and (isinstance(schedule, type) or not callable(schedule)):
+            raise TypeError(
+                f"{side}_schedule is {schedule!r}; pass a function from the round to a factor, "
+                "such as tff_fl.schedules.Cosine(100)."
             )
-        self._optimizer = optimizer
-        self._decay = decay
+        self._optimizer, self._side, self._decay, self._schedule = optimizer, side, decay, schedule
+        self._varies = decay != 1 or schedule is not None
+        if self._varies:
+            self._first_rate()
+
+    def rate(self, round_number: tf.Tensor | int) -> tf.Tensor:
+        number = tf.convert_to_tensor(round_number, tf.int32)
+        factor = tf.exp(tf.cast(number - 1, tf.float64) * math.log(self._decay))
+        if self._schedule is not None:
+            factor *= tf.reshape(tf.cast(converted(self._schedule)(number), tf.float64), [])
+        return factor * self._first_rate()
+
+    def in_round(self, state: Any, round_number: tf.Tensor | int) -> Any:
+        """The optimizer's `state`, with that round's rate."""
+        if not self._varies:
+            return state
+        hparams = self._optimizer.get_hparams(state)
+        hparams[_RATE] = tf.cast(self.rate(round_number), hparams[_RATE].dtype)
+        return self._optimizer.set_hparams(state, hparams)
+
+    def _first_rate(self) -> float:
+        with tf.init_scope():
+            hparams = self._optimizer.get_hparams(self._optimizer.initialize([]))
+            if _RATE in hparams:
+                return float(hparams[_RATE])
+        raise ValueError(
+            f"A rate by round needs a {self._side}_optimizer with a fixed learning rate. Remove "
+            f"the optimizer's own schedule, and pass {self._side}_schedule."
+        )
+
+
+class ClientOptimizer:
+    """Steps a client's variables, at the round's rate."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        decay: float = 1.0,
+        schedule: Schedule | None = None,
+        restarts: bool = True,
+    ) -> None:
+        """`restarts` says whether its state begins anew in every round."""
+        require_optimizer(optimizer, "client_optimizer")
+        self._optimizer, self.rates = optimizer, Rates(optimizer, "client", decay, schedule)
+        self.decay = float(decay)
+        if restarts and private_api.has_own_schedule(optimizer):
+            warnings.warn(
+                "client_optimizer's schedule counts a client's steps, and starts again in every "
+                "round. For a rate by round, give a plain optimizer and client_schedule.",
+                stacklevel=3,
+            )
 
     def start(self, weights: Sequence[Any], round_number: tf.Tensor | int = 1) -> Any:
         """A fresh state, at the round's learning rate."""
-        return self.at_round(initial_state(self._optimizer, weights), round_number)
-
-    def at_round(self, state: Any, round_number: tf.Tensor | int) -> Any:
-        """`state` with the round's learning rate."""
-        if self._decay == 1:
-            return state
-        hparams = self._optimizer.get_hparams(state)
-        first_rate = self._optimizer.get_hparams(self._optimizer.initialize([]))[_RATE]
-        factor = tf.exp(tf.cast(round_number - 1, tf.float64) * math.log(self._decay))
-        hparams[_RATE] = tf.cast(factor * float(first_rate), hparams[_RATE].dtype)
-        return self._optimizer.set_hparams(state, hparams)
+        return self.rates.in_round(initial_state(self._optimizer, weights), round_number)
 
     def step(self, state: Any, variables: Sequence[tf.Variable], gradients: Sequence[Any]) -> Any:
         """Updates `variables`, within their constraints, and returns the next state."""

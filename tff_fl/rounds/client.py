@@ -36,6 +36,6 @@ class Client(_Fields):
 
 
 def client_type(input_spec: Any) -> tff.Type:
-    """`<id=int32, data=batch*>`"""
+    """The type of a `Client` whose batches have this spec: `<id=int32, data=batch*>`."""
     fields = [("id", np.int32), ("data", tff.SequenceType(type_of(input_spec)))]
     return tff.types.StructWithPythonType(fields, Client)

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tff_fl.rounds.tiers import Tiers
 from tff_fl.local.model_spec import ModelWeights
+from tff_fl.rounds.tiers import Tiers
 
 
 class Ensemble:
-    def __init__(self, tiers: Tiers, rescale: str) -> None:
-        self._factors = tiers.spec.from_keras_order(tiers.plans[0].ensemble_factors(rescale))
+    def __init__(self, tiers: Tiers) -> None:
+        self._factors = tiers.spec.from_keras_order(tiers.plans[0].ensemble_factors(tiers.rescale))
 
     def joined(self, blocks: ModelWeights) -> ModelWeights:
         return self._scaled(blocks, lambda factor: factor)

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_fl.local.model_spec import ModelFn, ModelSpec
+from tff_fl.rounds.messages import Report
 from tff_fl.rounds.tracing import local_computation, plain_computation, specs_of, zeros
-from tff_fl.local.model_spec import ModelSpec
-from tff_fl.local.update import Report
 
 
 def finalize(spec: ModelSpec, sums: Any) -> collections.OrderedDict[str, Any]:
@@ -27,11 +27,22 @@ def finalize(spec: ModelSpec, sums: Any) -> collections.OrderedDict[str, Any]:
     )
 
 
-def round_metrics(
-    spec: ModelSpec, reports: tff.Value, private: bool = False, **others: tff.Value
+def round_metrics(model_fn: ModelFn, reports: tff.Value, **others: tff.Value) -> tff.Value:
+    """The builders' metrics, for a round of your own. Call it in a `tff.federated_computation`.
+
+    Args:
+      model_fn: The server's model.
+      reports: The `report` of `build_client_update`'s outputs.
+      others: Further metrics, each a value at the server.
+    """
+    return summarised(ModelSpec(model_fn), reports, False, others)
+
+
+def summarised(
+    spec: ModelSpec, reports: tff.Value, private: bool, others: dict[str, tff.Value]
 ) -> tff.Value:
     """Sums `{Report}@CLIENTS`, or a list of them by tier, and appends `others@SERVER`."""
-    extra = tff.federated_zip(collections.OrderedDict(total=_total(reports), **others))
+    extra = tff.federated_zip(collections.OrderedDict(_total=_total(reports), **others))
 
     def summary(report: Report) -> collections.OrderedDict[str, Any]:
         return collections.OrderedDict(
@@ -43,7 +54,7 @@ def round_metrics(
 
     @local_computation(extra.type_signature.member)
     def summarise(values: Any) -> Any:
-        tiers: Any = values["total"]
+        tiers: Any = values["_total"]
         if isinstance(tiers, Report):
             total, metrics = tiers, summary(tiers)
         else:

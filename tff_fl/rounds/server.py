@@ -1,4 +1,4 @@
-"""The server's state, its step, and the `LearningProcess` around a round."""
+"""The server's state and its step."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl.rounds.averaging import Averaging, MeanUpdate
-from tff_fl.rounds.ensemble import Ensemble
-from tff_fl.rounds.tracing import at_server, local_computation, plain_computation, type_of
 from tff_fl.autograph import converted
 from tff_fl.local import optimizers
-from tff_fl.local.model_spec import Delta, ModelSpec, ModelWeights
+from tff_fl.local.model_spec import Delta, ModelFn, ModelSpec, ModelWeights
+from tff_fl.local.optimizers import Optimizer, Schedule
+from tff_fl.rounds.mean import MeanUpdate
+from tff_fl.rounds.rule_chain import RuleChain
+from tff_fl.rounds.tracing import at_server, local_computation, plain_computation, type_of
 
 GRAPH_LIMIT = 2**31 - 2**24  # A serialised graph holds 2 GiB, less room for its operations.
 
@@ -23,42 +24,78 @@ class ServerState(NamedTuple):
     next_round: Any  # From 1.
 
 
+class StateWithRules(NamedTuple):
+    """In place of `ServerState`, when some rule keeps state."""
+
+    global_model_weights: ModelWeights
+    optimizer: Any
+    aggregator: Any
+    rules: Any  # {a rule's name: its state on the server}
+    store_mark: Any  # Ties the state to those of the clients. The TFF round passes it on.
+    next_round: Any
+
+
+def build_initialize(
+    model_fn: ModelFn, *, server_optimizer: Optimizer | None = None, seed: int = 0
+) -> tff.Computation:
+    """The state before round 1, with the builders' seeded weights, for a round of your own.
+
+    `( -> <global_model_weights, optimizer, aggregator=<>, next_round=int32>@SERVER)`
+    """
+    spec = ModelSpec(model_fn, seed)
+    return Server(spec, server_optimizer).build_initialize(
+        lambda: tff.federated_value((), tff.SERVER), RuleChain(spec)
+    )
+
+
 class Server:
     """Steps the model by `optimizer`, taking minus the mean update as the gradient."""
 
     def __init__(
-        self, spec: ModelSpec, optimizer: optimizers.Optimizer | None, constrained: bool = False
+        self,
+        spec: ModelSpec,
+        optimizer: Optimizer | None,
+        schedule: Schedule | None = None,
+        constrained: bool = False,
     ) -> None:
         """`constrained` applies the weights' constraints, for clients that take no step."""
-        self._spec, self._constrained = spec, constrained
+        self.spec, self._constrained = spec, constrained
         self._optimizer = (
             tff.learning.optimizers.build_sgdm(1.0) if optimizer is None else optimizer
         )
         optimizers.require_optimizer(self._optimizer, "server_optimizer")
+        self._rates = optimizers.Rates(self._optimizer, "server", schedule=schedule)
 
     def initial_optimizer_state(self) -> Any:
-        return optimizers.initial_state(self._optimizer, self._spec.weight_specs.trainable)
+        return optimizers.initial_state(self._optimizer, self.spec.weight_specs.trainable)
 
     def state_type(self) -> tff.Type:
         """The type of the state when no aggregator adds to it."""
         optimizer_type = plain_computation()(self.initial_optimizer_state).type_signature.result
-        weights_type = type_of(self._spec.weight_specs)
+        weights_type = type_of(self.spec.weight_specs)
         round_type = type_of(tf.TensorSpec([], tf.int32))
         return tff.to_type(ServerState(weights_type, optimizer_type, (), round_type))
 
-    def build_initialize(self, aggregator_initialize: tff.Computation) -> tff.Computation:
+    def build_initialize(
+        self, first_aggregator: Callable[[], tff.Value], rules: RuleChain
+    ) -> tff.Computation:
         """`( -> ServerState@SERVER)`"""
-        weights = constants_of(self._spec.variables)
+        constants = constants_of((self.spec.variables, rules.server_states))
 
-        @plain_computation(aggregator_initialize.type_signature.result.member)
-        def first_state(aggregator: Any) -> ServerState:
-            return ServerState(
-                weights(), self.initial_optimizer_state(), aggregator, tf.constant(1)
-            )
+        def first_state(aggregator: Any) -> ServerState | StateWithRules:
+            (weights, states), slots = constants(), self.initial_optimizer_state()
+            if not (rules.server_states or rules.client_states):
+                return ServerState(weights, slots, aggregator, tf.constant(1))
+            no_mark = tf.zeros([], tf.int64)
+            return StateWithRules(weights, slots, aggregator, states, no_mark, tf.constant(1))
 
-        return tff.federated_computation(
-            lambda: tff.federated_map(first_state, aggregator_initialize())
-        )
+        @tff.federated_computation
+        def initialize() -> tff.Value:
+            aggregator = first_aggregator()
+            traced = plain_computation(first_state, aggregator.type_signature.member)
+            return tff.federated_map(traced, aggregator)
+
+        return initialize
 
     def build_update(self, state_type: tff.Type, mean_type: tff.Type) -> tff.Computation:
         """`(<ServerState@SERVER, MeanUpdate@SERVER> -> ServerState@SERVER)`"""
@@ -70,31 +107,21 @@ class Server:
 
         return server_update
 
-    def apply(
-        self, state: tff.Value, averaging: Averaging, updates: tff.Value
-    ) -> tuple[tff.Value, dict[str, tff.Value]]:
-        """Within a round: averages `updates` and steps. Also gives the aggregator's metrics."""
-        aggregator, mean, measurements = averaging.next(state.aggregator, updates)
-        server_update = self.build_update(state.type_signature.member, mean.type_signature.member)
-        state = tff.federated_zip(
-            ServerState(state.global_model_weights, state.optimizer, aggregator, state.next_round)
-        )
-        return server_update(state, mean), measurements
-
     def step(self, state: ServerState, mean: MeanUpdate) -> ServerState:
         """The next state, in TensorFlow. Only the round moves if the mean is not usable."""
-        old = self._spec.changeable(state.global_model_weights)
+        old = self.spec.changeable(state.global_model_weights)
 
         def stepped() -> list[tf.Tensor]:
             gradients = [-delta for delta in mean.delta.trainable]
+            slots = self._rates.in_round(state.optimizer, state.next_round)
             slots, trainable = optimizers.take_step(
-                self._optimizer, state.optimizer, old.trainable, gradients
+                self._optimizer, slots, old.trainable, gradients
             )
             if self._constrained:
                 trainable = [
                     converted(variable.constraint)(value) if variable.constraint else value
                     for variable, value in zip(
-                        self._spec.variables.trainable, trainable, strict=True
+                        self.spec.variables.trainable, trainable, strict=True
                     )
                 ]
             if mean.held:
@@ -108,7 +135,7 @@ class Server:
         flat = tf.cond(mean.usable, stepped, lambda: tf.nest.flatten(before))
         changed, slots = tf.nest.pack_sequence_as(before, flat)
         return state._replace(
-            global_model_weights=self._spec.with_changed(state.global_model_weights, changed),
+            global_model_weights=self.spec.with_changed(state.global_model_weights, changed),
             optimizer=slots,
             next_round=state.next_round + 1,
         )
@@ -144,29 +171,3 @@ def constants_of(variables: Any) -> Callable[[], Any]:
             "Use a smaller model."
         )
     return lambda: tf.nest.map_structure(tf.constant, values)
-
-
-def weight_accessors(
-    state_type: tff.Type, ensemble: Ensemble | None = None
-) -> tuple[tff.Computation, tff.Computation]:
-    """Gets and sets the model in any state that is a named tuple with `global_model_weights`."""
-
-    @plain_computation(state_type)
-    def get_weights(state: Any) -> ModelWeights:
-        weights = state.global_model_weights
-        return ensemble.joined(weights) if ensemble else weights
-
-    @plain_computation(state_type, state_type.global_model_weights)
-    def set_weights(state: Any, weights: ModelWeights) -> Any:
-        return state._replace(
-            global_model_weights=ensemble.parted(weights) if ensemble else weights
-        )
-
-    return get_weights, set_weights
-
-
-def learning_process(
-    initialize: tff.Computation, next_round: tff.Computation, ensemble: Ensemble | None = None
-) -> tff.learning.templates.LearningProcess:
-    accessors = weight_accessors(initialize.type_signature.result.member, ensemble)
-    return tff.learning.templates.LearningProcess(initialize, next_round, *accessors)

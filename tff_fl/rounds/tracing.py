@@ -24,8 +24,12 @@ def local_computation(*types: Any) -> Callable[[Callable[..., Any]], tff.Computa
 
     TFF traces under a TensorFlow 1 graph, where `==` on tensors is plain False, reads need not
     follow writes, and Keras switches the whole process to its old classes. Here none of that
-    happens. Build models and variables before the function, as for `tf.function`: each call of the
-    computation gets its own copies, which start from the values that they had when it was traced.
+    happens. The function may make Keras models and variables, or use those made before it. Each
+    call of the computation gets its own copies, with the values that they had when it was traced.
+
+        @local_computation(weights_type)
+        def norm(weights):
+            return tf.linalg.global_norm(weights.trainable)
     """
 
     def trace(function: Callable[..., Any]) -> tff.Computation:
@@ -37,9 +41,12 @@ def local_computation(*types: Any) -> Callable[[Callable[..., Any]], tff.Computa
             return ()
 
         tff.tensorflow.computation(note_specs, *types)
-        traced = autograph.traced(
-            lambda given: autograph.converted(function)(*given[0], **given[1]), *specs
-        )
+
+        def run(given: Any) -> Any:
+            with private_api.variables_made_eagerly():
+                return autograph.converted(function)(*given[0], **given[1])
+
+        traced = autograph.traced(run, *specs)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
-"""A store of SCAFFOLD's variates in a folder.
+"""A store of clients' states in a folder.
 
 `store.json` lists what the store holds, and replacing it is the one step that commits a round. Each
-variate is an `.npz` file, named so that a new value never overwrites one that is listed.
+client state is an `.npz` file, named so that a new value never overwrites one that is listed.
 """
 
 import contextlib
@@ -17,17 +17,17 @@ from pathlib import Path
 import numpy as np
 
 from tff_fl import durable
-from tff_fl.stores.index import Index, Position, Variate, Version, checksum
-from tff_fl.stores.store import Layout, Store
+from tff_fl.stores.index import Arrays, Index, Position, Version, checksum
+from tff_fl.stores.store import FirstState, Store
 
 _FORMAT, _FORMAT_VERSION = "tff_fl variate store", 1
 _INDEX = "store.json"
-_VARIATE_FILE = re.compile(r"client_\d+_round_\d+_[0-9a-f]+\.npz")
+_STATE_FILE = re.compile(r"client_\d+_round_\d+_[0-9a-f]+\.npz")
 _CHECKPOINTS = 2  # The last, and one to fall back on.
 
 
 class DiskStore(Store):
-    """Keeps the variates in a folder, so that memory holds only a cohort's and a run can resume.
+    """Keeps clients' states in a folder, so that memory holds a cohort's and a run can resume.
 
     Nothing is read or written before the first round. That round is refused if the run would not
     fit on the disk; the two optional arguments serve only that estimate.
@@ -57,19 +57,20 @@ class DiskStore(Store):
     def __repr__(self) -> str:
         return f"DiskStore({str(self.path)!r})"
 
-    def _require_space(self, layout: Layout, cohort: int, held: int) -> None:
-        for_a_checkpoint = min(layout.population, cohort * self._rounds_per_checkpoint)
-        # A round's variates are written while those of the last round's start are still kept.
-        variates = layout.population + _CHECKPOINTS * for_a_checkpoint + 2 * cohort
+    def _require_space(self, layout: FirstState, cohort: int, held: int) -> None:
+        population = layout.population or cohort
+        for_a_checkpoint = min(population, cohort * self._rounds_per_checkpoint)
+        # A round's client states are written while those of the last round's start are still kept.
+        states = population + _CHECKPOINTS * for_a_checkpoint + 2 * cohort
         if self._total_rounds is not None:
-            variates = min(variates, cohort * self._total_rounds)
+            states = min(states, cohort * self._total_rounds)
         disk = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
-        needed = max(variates - held, cohort) * layout.bytes_per_client
+        needed = max(states - held, cohort) * layout.bytes_per_client
         free = shutil.disk_usage(disk).free
         if needed > free:
             raise ValueError(
                 f"{self} may need {needed / 1e9:,.2f} GB, at {layout.bytes_per_client / 1e6:,.2f} "
-                f"MB a variate, and its disk has {free / 1e9:,.2f} GB free. Use a larger disk, "
+                f"MB a client, and its disk has {free / 1e9:,.2f} GB free. Use a larger disk, "
                 "fewer clients or a smaller model, or give a lower total_rounds."
             )
 
@@ -89,7 +90,7 @@ class DiskStore(Store):
         draft = self.path / (durable.DRAFT_PREFIX + _INDEX)
         if self.path.exists() and (not self.path.is_dir() or set(self.path.iterdir()) - {draft}):
             raise ValueError(
-                f"{self.path} is not a variate store: it has no {_INDEX}, and is not an empty "
+                f"{self.path} is not a client store: it has no {_INDEX}, and is not an empty "
                 "folder. Give a new or empty folder."
             )
         return Index()
@@ -97,7 +98,7 @@ class DiskStore(Store):
     def _name_of(self, version: Version) -> str:
         return str(self.path / _file_name(version))
 
-    def _load(self, version: Version) -> Variate:
+    def _load(self, version: Version) -> Arrays:
         try:
             with (self.path / _file_name(version)).open("rb") as file, np.load(file) as arrays:
                 return [arrays[f"arr_{i}"] for i in range(len(arrays.files))]
@@ -108,17 +109,17 @@ class DiskStore(Store):
         except Exception as error:  # A damaged zip file can raise nearly anything.
             raise self._damaged(version, "it cannot be read as arrays") from error
 
-    def _commit(self, index: Index, written: Mapping[Version, Variate]) -> None:
+    def _commit(self, index: Index, written: Mapping[Version, Arrays]) -> None:
         if not (self.path / _INDEX).exists():
-            # First, so that a folder with variates in it is always known as a store.
+            # First, so that a folder with client states in it is always known as a store.
             self._write_index(Index())
-        for version, variate in written.items():
+        for version, arrays in written.items():
             with durable.replacing(self.path / _file_name(version)) as draft:
-                np.savez(draft, *variate)
+                np.savez(draft, *arrays)
         self._write_index(index)
         listed = set(map(_file_name, index.versions))
         for path in self.path.iterdir():
-            is_ours = _VARIATE_FILE.fullmatch(path.name.removeprefix(durable.DRAFT_PREFIX))
+            is_ours = _STATE_FILE.fullmatch(path.name.removeprefix(durable.DRAFT_PREFIX))
             if is_ours and path.name not in listed:
                 path.unlink()
 
@@ -134,7 +135,7 @@ def _file_name(version: Version) -> str:
 
 def _parse(path: Path) -> Index:
     damaged = ValueError(
-        f"{path} is damaged, or is not a variate store's. Restore it from a copy, or start again "
+        f"{path} is damaged, or is not a client store's. Restore it from a copy, or start again "
         "in a new folder."
     )
     try:

@@ -1,4 +1,4 @@
-"""Which versions of the clients' variates a store holds, and which states they can serve."""
+"""Which versions of the clients' states a store holds, and which states they can serve."""
 
 import dataclasses
 import hashlib
@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Variate = list[np.ndarray]
+Arrays = list[np.ndarray]
 
 
 class Position(NamedTuple):
-    """A state, as a store knows it. `mark` hashes every variate that led to it."""
+    """A state, as a store knows it. `mark` hashes every client state that led to it."""
 
     next_round: int
     mark: int
 
 
 class Version(NamedTuple):
-    """A client's variate, as it left a round."""
+    """A client's state, as it left a round."""
 
     client: int
     round: int
@@ -28,7 +28,7 @@ class Version(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Index:
-    """All that a store knows but the variates' values. The default is an unused store's."""
+    """All that a store knows but the client states' values. The default is an unused store's."""
 
     population: int = 0
     versions: frozenset[Version] = frozenset()
@@ -60,15 +60,15 @@ class Index:
         """With only what those rounds, the next one and a repeat of the last one need."""
         assert self.latest is not None
         wanted = rounds | {self.latest.next_round, self.latest.next_round - 1}
-        # Round 1 needs no variates, so it can be retained at any time.
+        # Round 1 needs no client states, so it can be retained at any time.
         known = self.positions | {Position(1, self.opening[0])}
         positions = frozenset(position for position in known if position.next_round in wanted)
         versions = frozenset(v for p in positions for v in self.before(p.next_round).values())
         return dataclasses.replace(self, versions=versions, positions=positions, retained=rounds)
 
 
-def versions_of(variates: Mapping[int, Variate], round_number: int) -> dict[Version, Variate]:
-    return {Version(i, round_number, checksum(v)): v for i, v in variates.items()}
+def versions_of(states: Mapping[int, Arrays], round_number: int) -> dict[Version, Arrays]:
+    return {Version(i, round_number, checksum(v)): v for i, v in states.items()}
 
 
 def checksum(arrays: Iterable[np.ndarray], numbers: Any = ()) -> str:

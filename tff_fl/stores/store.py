@@ -1,4 +1,4 @@
-"""Keeps SCAFFOLD's client variates between rounds, and serves each state its own or none."""
+"""Keeps clients' states between rounds, and serves each server state its own or none."""
 
 import abc
 import contextlib
@@ -9,30 +9,31 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tree
 
-from tff_fl.stores.index import Index, Position, Variate, Version, checksum, versions_of
+from tff_fl.stores.index import Arrays, Index, Position, Version, checksum, versions_of
 
 
-class Layout:
-    """What a process keeps in a store: for each client, arrays like its trainable weights."""
+class FirstState:
+    """What every client begins with, whose types and shapes its later states must keep."""
 
-    def __init__(self, weights: Sequence[Any], population: int) -> None:
-        self.population = population
-        self._names = [weight.name for weight in weights]
-        self._zeros = [np.zeros(weight.shape, weight.dtype.as_numpy_dtype) for weight in weights]
-        self.bytes_per_client = sum(array.nbytes for array in self._zeros)
+    def __init__(self, first: Any, population: int | None) -> None:
+        self.population = population or 0  # 0 if unknown.
+        leaves = tree.flatten_with_path(first)
+        self._names = ["/".join(map(str, path)) for path, _ in leaves]
+        self._arrays = [np.asarray(leaf) for _, leaf in leaves]
+        self.bytes_per_client = sum(array.nbytes for array in self._arrays)
 
-    def zeros(self) -> Variate:
-        return [np.zeros(array.shape, array.dtype) for array in self._zeros]
+    def arrays(self) -> Arrays:
+        return [array.copy() for array in self._arrays]
 
-    def require_fit(self, variate: Variate, source: str) -> None:
-        fix = "Use the model that wrote it, or a new store."
-        if len(variate) != len(self._zeros):
+    def require_fit(self, arrays: Arrays, source: str) -> None:
+        fix = "Use the model and the rules that wrote it, or a new store."
+        if len(arrays) != len(self._arrays):
             raise ValueError(
-                f"{source} has {len(variate)} arrays, but the model has {len(self._zeros)} "
-                f"trainable weights. {fix}"
+                f"{source} has {len(arrays)} arrays, but the rules keep {len(self._arrays)}. {fix}"
             )
-        for name, found, wanted in zip(self._names, variate, self._zeros, strict=True):
+        for name, found, wanted in zip(self._names, arrays, self._arrays, strict=True):
             if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
                 raise ValueError(
                     f"{source} holds {found.dtype}{list(found.shape)} for {name}, which is "
@@ -41,7 +42,7 @@ class Layout:
 
 
 class Store(abc.ABC):
-    """Variates by client and round. `retain` is for users; the rest is for `ScaffoldProcess`.
+    """Client states by client and round. `retain` is for users; the rest is for `ClientStates`.
 
     In its methods, `start` is the state that a round begins from, and `reached` the last one that
     the calling process gave out.
@@ -55,7 +56,7 @@ class Store(abc.ABC):
         """Keeps the states with these `next_round` values resumable, in place of earlier choices.
 
         The latest state and the one before it always are, and until the first call so is round 1.
-        Variates that no such state needs are deleted, so name a state before two more rounds pass.
+        What no such state needs is deleted, so name a state before two more rounds pass.
         On a store that was only just opened, this takes effect with the next round, which shows
         that the store is this run's.
         """
@@ -67,14 +68,14 @@ class Store(abc.ABC):
                     self._commit(index.retaining(self._retained), {})
 
     def require_room(
-        self, layout: Layout, ids: Sequence[int], start: Position, reached: Position | None
+        self, layout: FirstState, ids: Sequence[int], start: Position, reached: Position | None
     ) -> None:
         """Refuses, before any training, a round that could not be stored."""
         index = self._read_index()
         if not _restarts_own_run(index, start, reached):
             self._require_served(index, layout, start)
         seen = len(index.before(start.next_round).keys() | ids)
-        if seen > layout.population:
+        if 0 < layout.population < seen:
             raise ValueError(
                 f"This cohort makes {seen} different clients, but population is "
                 f"{layout.population}. Give the number of all clients that may take part."
@@ -82,18 +83,18 @@ class Store(abc.ABC):
         if self._own is None:
             self._require_space(layout, len(ids), len(index.versions))
 
-    def read(self, layout: Layout, ids: Iterable[int], start: Position) -> list[Variate]:
+    def read(self, layout: FirstState, ids: Iterable[int], start: Position) -> list[Arrays]:
         if start.next_round == 1:
-            return [layout.zeros() for _ in ids]
+            return [layout.arrays() for _ in ids]
         index = self._read_index()
         self._require_served(index, layout, start)
         held = index.before(start.next_round)
-        return [self._checked(held[i], layout) if i in held else layout.zeros() for i in ids]
+        return [self._checked(held[i], layout) if i in held else layout.arrays() for i in ids]
 
     def write(
         self,
-        layout: Layout,
-        variates: Mapping[int, Variate],
+        layout: FirstState,
+        variates: Mapping[int, Arrays],
         start: Position,
         reached: Position | None,
     ) -> Position:
@@ -113,7 +114,7 @@ class Store(abc.ABC):
         self._own = new.latest
         return new.latest
 
-    def _require_served(self, index: Index, layout: Layout, start: Position) -> None:
+    def _require_served(self, index: Index, layout: FirstState, start: Position) -> None:
         number = start.next_round
         if index.latest is None:
             if number > 1:
@@ -127,12 +128,12 @@ class Store(abc.ABC):
             rounds = sorted(position.next_round for position in index.positions)
             if number in rounds:
                 raise ValueError(
-                    f"{self} holds another run's variates for round {number}, or earlier rounds "
-                    "were repeated with other results. Pass the state that it last gave."
+                    f"{self} holds another run's client states for round {number}, or earlier "
+                    "rounds were repeated with other results. Pass the state that it last gave."
                 )
             raise ValueError(
-                f"{self} does not hold the variates for round {number}; it can go on from rounds "
-                f"{rounds}. Pass one of those states. store.retain(rounds) keeps earlier ones."
+                f"{self} does not hold the client states for round {number}; it can go on from "
+                f"rounds {rounds}. Pass one of those. store.retain(rounds) keeps earlier ones."
             )
         elif index.population != layout.population:
             raise ValueError(
@@ -156,16 +157,16 @@ class Store(abc.ABC):
     def _taken(self, index: Index) -> ValueError:
         assert index.latest is not None
         return ValueError(
-            f"{self} holds an earlier run's variates, up to round {index.latest.next_round - 1}. "
+            f"{self} holds an earlier run's clients, up to round {index.latest.next_round - 1}. "
             "Go on from that run's state; or, to start again, use a new store or delete this one."
         )
 
-    def _checked(self, version: Version, layout: Layout) -> Variate:
-        variate = self._load(version)
-        layout.require_fit(variate, self._name_of(version))
-        if checksum(variate) != version.checksum:
+    def _checked(self, version: Version, layout: FirstState) -> Arrays:
+        arrays = self._load(version)
+        layout.require_fit(arrays, self._name_of(version))
+        if checksum(arrays) != version.checksum:
             raise self._damaged(version, "its values have changed")
-        return variate
+        return arrays
 
     def _damaged(self, version: Version, cause: str) -> ValueError:
         return ValueError(
@@ -174,22 +175,22 @@ class Store(abc.ABC):
         )
 
     def _name_of(self, version: Version) -> str:
-        return f"Client {version.client}'s variate"
+        return f"Client {version.client}'s state"
 
     def _lock(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
-    def _require_space(self, layout: Layout, cohort: int, held: int) -> None:
+    def _require_space(self, layout: FirstState, cohort: int, held: int) -> None:
         return
 
     @abc.abstractmethod
     def _read_index(self) -> Index: ...
 
     @abc.abstractmethod
-    def _load(self, version: Version) -> Variate: ...
+    def _load(self, version: Version) -> Arrays: ...
 
     @abc.abstractmethod
-    def _commit(self, index: Index, written: Mapping[Version, Variate]) -> None:
+    def _commit(self, index: Index, written: Mapping[Version, Arrays]) -> None:
         """Adds `written`, switches to `index`, and deletes the versions that it does not list."""
 
 
@@ -201,12 +202,12 @@ def _restarts_own_run(index: Index, start: Position, reached: Position | None) -
 
 
 class MemoryStore(Store):
-    """Keeps the variates in this process: a model's worth for every client seen so far."""
+    """Keeps in this process the state of every client that has taken part."""
 
     def __init__(self) -> None:
         super().__init__()
         self._index = Index()
-        self._variates: dict[Version, Variate] = {}
+        self._states: dict[Version, Arrays] = {}
 
     def __repr__(self) -> str:
         return "MemoryStore()"
@@ -214,9 +215,9 @@ class MemoryStore(Store):
     def _read_index(self) -> Index:
         return self._index
 
-    def _load(self, version: Version) -> Variate:
-        return [np.array(array) for array in self._variates[version]]
+    def _load(self, version: Version) -> Arrays:
+        return [np.array(array) for array in self._states[version]]
 
-    def _commit(self, index: Index, written: Mapping[Version, Variate]) -> None:
-        known = {**self._variates, **written}
-        self._index, self._variates = index, {v: known[v] for v in index.versions}
+    def _commit(self, index: Index, written: Mapping[Version, Arrays]) -> None:
+        known = {**self._states, **written}
+        self._index, self._states = index, {v: known[v] for v in index.versions}

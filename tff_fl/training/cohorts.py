@@ -5,9 +5,9 @@ import dataclasses
 import secrets
 from collections.abc import Generator
 
-from tff_fl.algorithms.client import Client
 from tff_fl.data import Population
 from tff_fl.data.checks import whole_number
+from tff_fl.rounds.client import Client
 
 
 @dataclasses.dataclass(frozen=True)

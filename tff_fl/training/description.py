@@ -14,9 +14,9 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_fl import private_api
-from tff_fl.algorithms.origin import Origin
 from tff_fl.data import FederatedData
 from tff_fl.local.model_spec import ModelSpec
+from tff_fl.rounds.info import ProcessInfo
 
 _PLAIN = (str, bool, int, float, type(None))
 
@@ -25,16 +25,8 @@ def describe_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _describe(value) for name, value in options.items() if value is not None}
 
 
-def describe_algorithm(origin: Origin | None) -> dict[str, Any]:
-    if origin is None:
-        return {}
-    arguments = describe_options(origin.arguments)
-    defaults = describe_options(origin.defaults)
-    return {"builder": origin.builder} | {
-        name: value
-        for name, value in arguments.items()
-        if value != defaults.get(name) and name not in ("model_fn", "store")
-    }
+def describe_algorithm(info: ProcessInfo | None) -> dict[str, Any]:
+    return {"builder": info.name} | describe_options(info.settings) if info else {}
 
 
 def describe_model(spec: ModelSpec) -> dict[str, Any]:

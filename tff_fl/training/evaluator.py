@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tff_fl.algorithms.client import Client
-from tff_fl.algorithms.evaluation import build_evaluation
 from tff_fl.csv_files import Row
 from tff_fl.data import FederatedData, Population
+from tff_fl.evaluation.process import build_evaluation
+from tff_fl.rounds.client import Client
+from tff_fl.rounds.info import Variant
 from tff_fl.training.columns import model_columns
-from tff_fl.training.widths import Variant
 
 _BATCH = 200
 # How many datasets are in memory at once.

@@ -11,6 +11,7 @@ from typing import Any
 from tff_fl.csv_files import MetricsFile, Row, holds_rows, write_table
 from tff_fl.data import FederatedData
 from tff_fl.local.model_spec import ModelSpec
+from tff_fl.rounds.info import ProcessInfo, Variant, whole_model
 from tff_fl.training import columns, events, folder, results, saved_model, unprobed
 from tff_fl.training.checkpoints import Checkpoints, Snapshot
 from tff_fl.training.cohorts import Cohorts
@@ -21,7 +22,6 @@ from tff_fl.training.health import Health, stop_if_idle
 from tff_fl.training.progress import Messages, ProgressBar, say
 from tff_fl.training.results import Result
 from tff_fl.training.signals import Interruptions
-from tff_fl.training.widths import Variant, Widths
 from tff_fl.training.write_failures import require_present
 
 _LAST_HEALTHY = "model_last_healthy.keras"
@@ -41,13 +41,13 @@ class Loop:
         data: FederatedData,
         path: Path,
         spec: ModelSpec,
-        widths: Widths,
+        info: ProcessInfo,
         cohorts: Cohorts,
         schedule: Schedule,
         extra_metrics: Callable[[Row], Mapping[str, float]] | None,
     ) -> None:
         self._process, self._data, self._path = process, data, path
-        self._widths, self._cohorts, self._schedule = widths, cohorts, schedule
+        self._info, self._cohorts, self._schedule = info, cohorts, schedule
         self._extra_metrics = extra_metrics or (lambda row: {})
         self._messages = Messages()
         self._health = Health(spec, data, self._messages.warn)
@@ -96,8 +96,8 @@ class Loop:
     def train(self, snapshot: Snapshot, progress: bool, begin: Callable[[], None]) -> Snapshot:
         """Calls `begin` before the first change to the run's files."""
         schedule, rows, cohort_size = self._schedule, snapshot.rows, self._cohorts.clients_per_round
-        if progress and self._widths.description:
-            say(self._widths.description)
+        if progress and self._info.summary:
+            say(self._info.summary)
         rounds = range(len(rows) + 1, schedule.total_rounds + 1)
         with (
             contextlib.closing(self._cohorts.in_turn(self._data.train, rounds)) as cohorts,
@@ -202,7 +202,7 @@ class Loop:
         began = time.perf_counter()
         state, metrics = self._process.next(before.state, next(cohorts))
         row = {"round": number, "seconds": round(time.perf_counter() - began, 4)}
-        row |= columns.round_columns(metrics, self._widths.tier_names)
+        row |= columns.round_columns(metrics, self._info.tier_names)
         self._health.check_round(row, self._cohorts.clients_per_round)
         with self._new_damage_reported(state):
             self._damage.see_training(row)
@@ -213,7 +213,10 @@ class Loop:
         return state, self._with_extras(row)
 
     def _variants(self, state: Any, done: int) -> list[Variant]:
-        return self._widths.variants(self._process.get_model_weights(state), done)
+        weights = self._process.get_model_weights(state)
+        if self._info.variants is None:
+            return [whole_model(self._info.model_fn, weights)]
+        return list(self._info.variants(weights, done, self._data.train))
 
     def _evaluated(self, row: Row, state: Any, variants: list[Variant]) -> Row:
         row = row | self._evaluator.pooled(variants)

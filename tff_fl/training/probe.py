@@ -6,61 +6,35 @@ the way to draw or measure it does. `RandomState` is the generator that NumPy ke
 """
 
 import math
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tff_fl import private_api
-from tff_fl.algorithms.tiers import Tiers
 from tff_fl.data import FederatedData
 from tff_fl.local.model_spec import ModelFn, ModelSpec
+from tff_fl.rounds.info import ProcessInfo
 from tff_fl.training.description import digest
 
 # Another CPU's rounding moves a figure by about 1e-6. It can also flip a ReLU, and so a gradient.
 _TOLERANCE, _GRADIENT_TOLERANCE, _HALF_PRECISION_TOLERANCE = 5e-4, 1e-2, 0.1
 _FEWEST_EXAMPLES, _MOST_EXAMPLES, _MOST_INPUT_VALUES = 4, 64, 2**15
 _PROJECTIONS = 4
-_ROUNDS, _SELECTING_CLIENTS, _TIERED_CLIENTS = (1, 2, 3, 10, 100, 1000), 3, 500
 
 
-def measure(
-    model_fn: ModelFn, built_with: Mapping[str, Any], tiers: Tiers | None, data: FederatedData
-) -> dict[str, Any]:
+def measure(info: ProcessInfo, data: FederatedData) -> dict[str, Any]:
     """The `behaviour` of run.json."""
     with tf.device("/CPU:0"):  # A GPU may multiply with ten bits.
-        model = _Probe(model_fn, data)
+        model = _Probe(info.model_fn, data)
         figures = model.figures("the model")
-        if built_with.get("submodel_fn"):
-            figures |= _Probe(built_with["submodel_fn"], data).figures("submodel_fn")
-        clients = len(data.train) + len(data.validation or ())
-        if tiers and built_with["tier_of"]:
-            ids = np.unique(np.linspace(0, clients - 1, _TIERED_CLIENTS, dtype=np.int32))
-            figures |= _choices("the tiers of tier_of", tiers.tier, [(id,) for id in ids])
-        if tiers and callable(selection := built_with["selection"]):
-            figures |= _choices(
-                "the units of the selection",
-                lambda plan, number, id: plan.indices(0, number, id, selection, model.weights),
-                [
-                    (plan, number, id)
-                    for plan in tiers.plans
-                    for number in _ROUNDS
-                    for id in range(min(clients, _SELECTING_CLIENTS))
-                ],
-            )
+        if submodel_fn := info.settings.get("submodel_fn"):
+            figures |= _Probe(submodel_fn, data).figures("submodel_fn")
+        if info.choices:
+            clients = len(data.train) + len(data.validation or ())
+            first, again = (info.choices(model.weights, clients) for _ in range(2))
+            figures |= {n: digest(c) for n, c in first.items() if digest(c) == digest(again[n])}
     return figures
-
-
-def _choices(name: str, choose: Callable[..., Any], cases: list[Any]) -> dict[str, str]:
-    def chosen(case: Any) -> Any:
-        try:
-            return choose(*case)
-        except tf.errors.InvalidArgumentError:  # A table that ends before this case.
-            return -1
-
-    first, again = (digest([chosen(case) for case in cases]) for _ in range(2))
-    return {name: first} if first == again else {}
 
 
 class _Probe:

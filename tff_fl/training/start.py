@@ -9,15 +9,14 @@ from typing import Any
 import tensorflow_federated as tff
 
 from tff_fl import behaviour, durable
-from tff_fl.algorithms.origin import origin_of
 from tff_fl.data import FederatedData
 from tff_fl.data.checks import whole_number
 from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
+from tff_fl.rounds.info import ProcessInfo
 from tff_fl.training import description, folder, probe, saved_model, write_failures
 from tff_fl.training.cohorts import Cohorts
 from tff_fl.training.loop import Loop, Schedule
 from tff_fl.training.results import Result
-from tff_fl.training.widths import Widths
 
 
 def run(
@@ -75,19 +74,20 @@ def run(
       progress: Whether to show a progress bar.
     """
     _require_takes_clients(process)
-    origin = origin_of(process)
-    built_with = origin.arguments if origin else {}
-    model_fn = model_fn or built_with.get("model_fn")
+    carried = getattr(process, "info", None)
+    model_fn = model_fn or (carried and carried.model_fn)
     if model_fn is None:
         raise ValueError("This process is not from a tff_fl builder. Pass model_fn= as well.")
+    info = carried or ProcessInfo("", model_fn)
+    info = dataclasses.replace(info, model_fn=model_fn)
     if clients_per_round is None:
-        clients_per_round = len(data.train) if "mixing" in built_with else min(10, len(data.train))
+        clients_per_round = info.cohort_size or min(10, len(data.train))
     cohorts = Cohorts(
         clients_per_round,
         client_batch_size,
         1 if client_epochs_per_round is client_steps_per_round is None else client_epochs_per_round,
         client_steps_per_round,
-        built_with.get("seed", 0) if seed is None else seed,
+        info.seed if seed is None else seed,
         secret_cohorts or None,
     )
     cohorts.require_enough(data.train)
@@ -96,23 +96,22 @@ def run(
         whole_number("rounds_per_eval", rounds_per_eval, minimum=1),
         whole_number("rounds_per_checkpoint", rounds_per_checkpoint, minimum=1),
     )
-    spec = ModelSpec(model_fn, built_with.get("seed", 0))
+    spec = ModelSpec(model_fn, info.seed)
     saved_model.require_savable(spec.keras_model)
     if isinstance(initial_weights, list):
         initial_weights = spec.from_keras_order(initial_weights)
     start = None if initial_weights is None else description.digest(initial_weights)
     record = {
         "setting": description.describe_options(settings or {}),
-        "algorithm": description.describe_algorithm(origin),
+        "algorithm": description.describe_algorithm(carried),
         "loop": description.describe_options(dataclasses.asdict(cohorts) | {"weights": start}),
         "data set": description.describe_data(data),
         "model": description.describe_model(spec),
     }
     path = Path(output_dir).expanduser()
-    widths = Widths(spec, origin, data.train)
-    loop = Loop(process, data, path, spec, widths, cohorts, schedule, extra_metrics)
+    loop = Loop(process, data, path, spec, info, cohorts, schedule, extra_metrics)
     later = {  # The sections that a folder of the first release lacks.
-        behaviour.SECTION: probe.measure(model_fn, built_with, widths.tiers, data),
+        behaviour.SECTION: probe.measure(info, data),
         folder.PROVENANCE: dict(provenance or {}),
     }
     state = process.initialize()

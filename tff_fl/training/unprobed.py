@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from tff_fl.csv_files import Row
 from tff_fl.data import FederatedData
+from tff_fl.rounds.info import Variant
 from tff_fl.training.columns import model_columns
 from tff_fl.training.evaluator import Evaluator
 from tff_fl.training.probe import metrics_of
-from tff_fl.training.widths import Variant
 
 _TOLERANCE = 2e-3
 _FLIPPED_EXAMPLES = 1.5  # Rounding can move an example across the line between two classes.

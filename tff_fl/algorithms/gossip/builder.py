@@ -3,18 +3,26 @@
 TFF has no message from client to client, so the server holds the nodes' models and routes them.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_fl.algorithms.gossip.mixing import checked_matrix, spectral_gap
+from tff_fl.algorithms.gossip.node_training import Node, NodeInput, train_node
+from tff_fl.algorithms.gossip.node_weights import first_weights, mixed, repeated
+from tff_fl.local.client_model import ClientModel
+from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
+from tff_fl.local.optimizers import ClientOptimizer, Optimizer, Schedule
 from tff_fl.rounds import routing, server
 from tff_fl.rounds.client import Client, client_type
-from tff_fl.rounds.metrics import round_metrics
-from tff_fl.algorithms.gossip.mixing import checked_matrix, spectral_gap
-from tff_fl.algorithms.gossip.node_weights import first_weights, mixed, repeated
-from tff_fl.algorithms.origin import remembered
+from tff_fl.rounds.info import describe
+from tff_fl.rounds.messages import Report, UpdateSize, size_in_bytes
+from tff_fl.rounds.metrics import summarised
+from tff_fl.rounds.process import with_info
 from tff_fl.rounds.tracing import (
     at_clients,
     local_computation,
@@ -22,11 +30,6 @@ from tff_fl.rounds.tracing import (
     specs_of,
     type_of,
 )
-from tff_fl.local.client_model import ClientModel
-from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
-from tff_fl.algorithms.gossip.node_training import Node, NodeInput, train_node
-from tff_fl.local.optimizers import ClientOptimizer, Optimizer
-from tff_fl.local.update import Report, size_in_bytes, size_of
 
 
 class GossipState(NamedTuple):
@@ -36,14 +39,14 @@ class GossipState(NamedTuple):
     next_round: Any  # From 1.
 
 
-@remembered
 def build_gossip(
     model_fn: ModelFn,
     *,
     client_optimizer: Optimizer,
-    mixing: Any,
+    mixing: npt.ArrayLike,
     init: str = "shared",
     client_learning_rate_decay: float = 1.0,
+    client_schedule: Schedule | None = None,
     seed: int = 0,
 ) -> tff.learning.templates.LearningProcess:
     """Builds gossip training.
@@ -56,12 +59,13 @@ def build_gossip(
         state, metrics = process.next(process.initialize(), [Client(i, data[i]) for i in range(8)])
 
     Args:
-      model_fn: Builds a new Keras model and returns `tff.learning.models.from_keras_model(...)`.
+      model_fn: Builds a new Keras model and returns it through a `from_keras_model`.
       client_optimizer: A `tff.learning.optimizers` optimizer. Each node keeps its own state of it.
       mixing: W, a doubly stochastic n x n matrix over a connected graph.
       init: One model for all nodes ("shared"), one each ("independent"), or one each with its
         random weights times sqrt(n) ("scaled").
       client_learning_rate_decay: Multiplies the learning rate after every round.
+      client_schedule: From the round to a factor on the learning rate.
       seed: Fixes the initial weights and the dropout masks.
 
     Returns:
@@ -69,9 +73,12 @@ def build_gossip(
       `(<GossipState@SERVER, {Client}@CLIENTS> -> <state=GossipState@SERVER, metrics=...@SERVER>)`.
       `get_model_weights` gives the nodes' mean, and `set_model_weights` sets every node's.
     """
+    info = describe(build_gossip, locals())
     matrix = checked_matrix(mixing)
     count, spec = len(matrix), ModelSpec(model_fn, seed)
-    optimizer = ClientOptimizer(client_optimizer, client_learning_rate_decay)
+    optimizer = ClientOptimizer(
+        client_optimizer, client_learning_rate_decay, client_schedule, restarts=False
+    )
     initial_weights, spread = server.constants_of(spec.variables), first_weights(spec, count, init)
 
     @plain_computation()
@@ -108,7 +115,8 @@ def build_gossip(
             train, (routing.deliver(select_node, state, clients.id), clients)
         )
         output = tff.federated_map(mix, (state, routing.collect(trained[0], count)))
-        metrics = round_metrics(spec, trained[1], disagreement=output[1], spectral_gap=output[2])
+        others = {"disagreement": output[1], "spectral_gap": output[2]}
+        metrics = summarised(spec, trained[1], False, others)
         return tff.learning.templates.LearningProcessOutput(output[0], metrics)
 
     @plain_computation(state_type, state_type.global_model_weights)
@@ -117,7 +125,8 @@ def build_gossip(
         return state._replace(global_model_weights=weights, nodes=nodes)
 
     get_weights = plain_computation(state_type)(lambda state: state.global_model_weights)
-    return tff.learning.templates.LearningProcess(initialize, next_round, get_weights, set_weights)
+    info = dataclasses.replace(info, cohort_size=count)
+    return with_info(initialize, next_round, get_weights, set_weights, info)
 
 
 def _build_train(
@@ -137,7 +146,9 @@ def _build_train(
         )
         changes = list(map(tf.subtract, node.weights.trainable, received.weights.trainable))
         dropped = tf.cast(~usable, tf.int64)
-        return (received.row, node), Report(metrics, down, up, dropped, size_of(changes, client))
+        return (received.row, node), Report(
+            metrics, down, up, dropped, UpdateSize.of(changes, client.id)
+        )
 
     return train
 

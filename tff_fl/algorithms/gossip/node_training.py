@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tff_fl.local.client_model import ClientModel
+from tff_fl.local.client_model import ClientModel, counting_fold
+from tff_fl.local.finite import all_finite, chosen, zeros_unless
 from tff_fl.local.model_spec import ModelSpec, ModelWeights
 from tff_fl.local.optimizers import ClientOptimizer
-from tff_fl.local.update import all_finite, zeros_unless
 
 
 class Node(NamedTuple):
@@ -39,12 +39,11 @@ def train_node(
     variables = model.variables.trainable
     slots = tf.nest.pack_sequence_as(optimizer.start(variables), list(received.optimizer))
     before = Node(spec.changeable(received.weights), slots)
-    slots, work = model.train(
+    slots, work = counting_fold(
         client.data,
-        lambda state, gradients, _: optimizer.step(state, variables, gradients),
-        optimizer.at_round(slots, received.round),
+        lambda state, batch, _: optimizer.step(state, variables, model.gradients(batch)),
+        optimizer.rates.in_round(slots, received.round),
     )
     after, metrics = Node(spec.changeable(model.weights()), slots), model.metrics()
     usable = tf.logical_and(work.examples > 0, all_finite([after, metrics["loss"]]))
-    kept = tf.cond(usable, lambda: tf.nest.flatten(after), lambda: tf.nest.flatten(before))
-    return tf.nest.pack_sequence_as(before, kept), zeros_unless(usable, metrics), usable
+    return chosen(usable, after, before), zeros_unless(usable, metrics), usable

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tff_fl.rounds.server import GRAPH_LIMIT, constants_of
 from tff_fl.local.model_spec import Delta, ModelSpec, build_model
+from tff_fl.rounds.server import GRAPH_LIMIT, constants_of
 
 
 def repeated(values: Any, nodes: int) -> Any:

@@ -6,22 +6,21 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tff_fl
 from tff_fl.stores.index import Position
-from tff_fl.stores.store import Layout
+from tff_fl.stores.store import FirstState
 
 START = Position(1, 77)
 COHORTS = [[0, 1], [1, 2], [0, 3], [1, 3], [0, 2], [1, 0]]
 
 
 def layout(shape=(2,), dtype=np.float32, population=4):
-    return Layout([tf.Variable(np.zeros(shape, dtype), name="kernel")], population)
+    return FirstState({"kernel": np.zeros(shape, dtype)}, population)
 
 
 class Run:
-    """Uses a store as `ScaffoldProcess` does. A variate becomes three times itself, plus `step`."""
+    """Uses a store as `ClientStates` does. A variate becomes three times itself, plus `step`."""
 
     def __init__(self, store, step=1, **options):
         self.store, self.step, self.layout, self.reached = store, step, layout(**options), None
@@ -84,7 +83,7 @@ def test_a_state_gets_its_own_variates_or_an_error_whatever_came_between(store, 
             if position in promised:
                 assert run.values(position) == expected(history)
             else:
-                with pytest.raises(ValueError, match=f"variates for round {position.next_round}"):
+                with pytest.raises(ValueError, match=f"states for round {position.next_round}"):
                     run.values(position)
 
 
@@ -117,7 +116,7 @@ def test_another_run_neither_takes_nor_harms_a_used_folder(folder, rounds, step,
     Run(tff_fl.DiskStore(folder)).rounds(COHORTS[:rounds])
     before, other = contents(folder), Run(tff_fl.DiskStore(folder), step)
     other.store.retain([1])
-    with pytest.raises(ValueError, match=f"earlier run's variates, up to round {rounds}"):
+    with pytest.raises(ValueError, match=f"earlier run's clients, up to round {rounds}"):
         other.rounds(COHORTS, start)
     assert contents(folder) == before
 
@@ -189,7 +188,7 @@ def test_a_run_that_is_killed_at_any_point_resumes_from_either_checkpoint(
 def test_a_folder_that_is_no_store_is_left_alone(tmp_path, name):
     (tmp_path / name).write_text("{}")
     for path in tmp_path, tmp_path / name:
-        with pytest.raises(ValueError, match="not a variate store"):
+        with pytest.raises(ValueError, match="not a client store"):
             Run(tff_fl.DiskStore(path)).rounds([[0]])
     assert contents(tmp_path) == {name: b"{}"}
 

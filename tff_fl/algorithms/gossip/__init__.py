@@ -1,0 +1,1 @@
+"""Gossip, with its graphs."""

@@ -1,0 +1,143 @@
+"""The four steps of a round, as TFF computations for a round of your own.
+
+They are the very computations that `build_submodel_fed_avg` calls in turn. With neither `keep` nor
+`submodel_fn`, clients hold the whole model, as in `build_fed_avg`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_fl.local.model_spec import ModelFn, ModelSpec
+from tff_fl.local.optimizers import ClientOptimizer, Optimizer, Schedule
+from tff_fl.rounds import Rule, mean
+from tff_fl.rounds.aggregation import Aggregation
+from tff_fl.rounds.client import client_type
+from tff_fl.rounds.client_update import ClientUpdate
+from tff_fl.rounds.holding import Holding
+from tff_fl.rounds.messages import Upload
+from tff_fl.rounds.rule_chain import RuleChain
+from tff_fl.rounds.server import Server
+from tff_fl.rounds.tiers import TierKeeps, TierOf, Tiers
+from tff_fl.rounds.tracing import at_clients, type_of
+from tff_fl.slicing.selection import Selection
+
+
+def build_select(
+    model_fn: ModelFn,
+    submodel_fn: ModelFn | None = None,
+    *,
+    keep: TierKeeps | None = None,
+    tier_of: TierOf | None = None,
+    selection: Selection = "random",
+    seed: int = 0,
+) -> tff.Computation:
+    """Sends each client its narrow model, with `tff.federated_select`.
+
+    `(<weights=ModelWeights@SERVER, round_number=int32@SERVER, ids={int32}@CLIENTS>
+      -> {<weights=ModelWeights, indices, round=int32>}@CLIENTS)`
+
+    The arguments are those of `build_submodel_fed_avg`. With "blocks", read the model with the
+    `get_model_weights` of a process that has the round's `selection`, `keep` and `rescale`.
+    """
+    spec = ModelSpec(model_fn, seed)
+    return _holding(spec, submodel_fn, keep, tier_of, selection=selection).build_select()
+
+
+def build_client_update(
+    model_fn: ModelFn,
+    submodel_fn: ModelFn | None = None,
+    *,
+    client_optimizer: Optimizer,
+    keep: TierKeeps | None = None,
+    tier_of: TierOf | None = None,
+    rescale: str = "sqrt",
+    client_weighting: str = "examples",
+    client_learning_rate_decay: float = 1.0,
+    client_schedule: Schedule | None = None,
+    rules: Sequence[Rule] = (),
+    seed: int = 0,
+) -> tff.Computation:
+    """Trains each client's narrow model. A dropped client has weight 0 and a NaN loss.
+
+    `(<slices={Slice}@CLIENTS, clients={Client}@CLIENTS>
+      -> {<update=<delta, weight=float32, indices>, report, loss=float32>}@CLIENTS)`
+
+    The arguments are those of `build_submodel_fed_avg`. A rule must need nothing of the server, and
+    what it reports is not returned.
+    """
+    spec = ModelSpec(model_fn, seed)
+    holding = _holding(spec, submodel_fn, keep, tier_of, rescale=rescale)
+    chain = RuleChain(spec, rules)
+    if chain.client_states or chain.server_states or chain.has("mean"):
+        raise ValueError(
+            "These rules keep state or act at the server, which this step alone cannot do. Give "
+            "them to a builder, such as build_submodel_fed_avg."
+        )
+    optimizer = ClientOptimizer(client_optimizer, client_learning_rate_decay, client_schedule)
+    update = ClientUpdate(holding, chain, Aggregation(holding, client_weighting), optimizer)
+    train, one_client = update.build(), client_type(spec.input_spec)
+
+    @tff.federated_computation(at_clients(holding.slice_type()), at_clients(one_client))
+    def client_update(slices: tff.Value, clients: tff.Value) -> tff.Value:
+        return tff.federated_map(train, tff.federated_zip(update.inputs(slices, clients))).output
+
+    return client_update
+
+
+def build_sparse_mean(
+    model_fn: ModelFn,
+    submodel_fn: ModelFn | None = None,
+    *,
+    keep: TierKeeps | None = None,
+    average: str = "holders",
+) -> tff.Computation:
+    """Scatter-adds narrow updates into a full-size mean, with `tff.federated_aggregate`.
+
+    `({<delta, weight=float32, indices>}@CLIENTS -> <delta, held, usable=bool>@SERVER)`
+
+    The arguments are those of `build_submodel_fed_avg`.
+    """
+    holding = _holding(ModelSpec(model_fn), submodel_fn, keep, None, average=average)
+    slice_type = holding.slice_type()
+    delta_type = tff.to_type(holding.spec.changeable(slice_type.weights))
+    return holding.build_mean(tff.to_type(Upload(delta_type, np.float32, slice_type.indices)))
+
+
+def build_server_update(
+    model_fn: ModelFn,
+    *,
+    server_optimizer: Optimizer | None = None,
+    average: str = "holders",
+    server_schedule: Schedule | None = None,
+) -> tff.Computation:
+    """Steps the server's model with a sparse mean, and counts the round.
+
+    `(<state=ServerState@SERVER, mean=<delta, held, usable=bool>@SERVER> -> ServerState@SERVER)`
+
+    The state is that of `rounds.build_initialize`. The arguments are `build_submodel_fed_avg`'s.
+    """
+    spec = ModelSpec(model_fn)
+    server = Server(spec, server_optimizer, server_schedule)
+    # A mask's shape depends on which axes are cut; its rank is left open so that any plan fits.
+    masks = [tf.TensorSpec(None, tf.bool) for _ in spec.delta_specs.trainable]
+    held = masks if mean.by_holders(average) else []
+    mean_specs = mean.MeanUpdate(spec.delta_specs, held, tf.TensorSpec([], tf.bool))
+    return server.build_update(server.state_type(), type_of(mean_specs))
+
+
+def _holding(
+    spec: ModelSpec,
+    submodel_fn: ModelFn | None,
+    keep: TierKeeps | None,
+    tier_of: TierOf | None,
+    **options: Any,
+) -> Holding:
+    if submodel_fn is not None or keep is not None or tier_of is not None:
+        return Tiers(spec, submodel_fn, keep, tier_of, **options)
+    whole = Holding(spec)
+    whole.by_holders = mean.by_holders(options.get("average", "cohort"))
+    return whole

@@ -1,0 +1,32 @@
+"""What a round is made of, for a rule or a round of your own. See docs/rules.md."""
+
+from tff_fl.local.objective import Batch
+from tff_fl.rounds.client import client_type
+from tff_fl.rounds.info import Process, ProcessInfo, Variant
+from tff_fl.rounds.metrics import round_metrics
+from tff_fl.rounds.privacy import Privacy
+from tff_fl.rounds.process import StatefulProcess, learning_process
+from tff_fl.rounds.rule import Rule, Update, Weights
+from tff_fl.rounds.rule_client import RuleClient
+from tff_fl.rounds.rule_server import RuleServer
+from tff_fl.rounds.server import build_initialize
+from tff_fl.rounds.tracing import local_computation
+
+__all__ = [
+    "Batch",
+    "Privacy",
+    "Process",
+    "ProcessInfo",
+    "Rule",
+    "RuleClient",
+    "RuleServer",
+    "StatefulProcess",
+    "Update",
+    "Variant",
+    "Weights",
+    "build_initialize",
+    "client_type",
+    "learning_process",
+    "local_computation",
+    "round_metrics",
+]

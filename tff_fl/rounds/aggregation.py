@@ -1,0 +1,156 @@
+"""How a round's updates combine: by the sparse mean, or through a `tff.aggregators` factory."""
+
+import collections
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_fl import private_api
+from tff_fl.aggregators import Mean
+from tff_fl.local.model_spec import Delta
+from tff_fl.rounds.holding import Holding
+from tff_fl.rounds.mean import MeanUpdate, build_mean, divide
+from tff_fl.rounds.messages import Upload
+from tff_fl.rounds.privacy import Privacy
+from tff_fl.rounds.rule_chain import RuleChain
+from tff_fl.rounds.tracing import plain_computation, type_of
+
+Aggregator: TypeAlias = (
+    Mean | tff.aggregators.WeightedAggregationFactory | tff.aggregators.UnweightedAggregationFactory
+)
+
+
+class Aggregation:
+    def __init__(
+        self,
+        holding: Holding,
+        client_weighting: str,
+        aggregator: Aggregator | None = None,
+        privacy: Privacy | None = None,
+    ) -> None:
+        if client_weighting not in ("examples", "uniform"):
+            raise ValueError(
+                f"client_weighting is {client_weighting!r}; use 'examples' or 'uniform'."
+            )
+        self._holding, self.weighting = holding, client_weighting
+        factory = factory_of(aggregator, privacy)
+        self._process = None if factory is None else self._created(factory)
+        # TFF's factories refuse unknown dimensions, so clients pad their updates to full size.
+        self.is_padded = self._process is not None
+        self.is_private = self.is_padded and private_api.adds_private_noise(self._process)
+        if self.is_private and holding.by_holders:
+            raise ValueError(
+                "Differential privacy adds no noise to the counts of holders. Pass "
+                "average='cohort'."
+            )
+        if self.is_private and holding.spec.statistic_positions:
+            raise ValueError(
+                "Differential privacy adds no noise to non-trainable weights, such as BatchNorm's "
+                "statistics. Use GroupNormalization or LayerNormalization, or freeze those layers."
+            )
+
+    def weight_of(self, examples: tf.Tensor) -> tf.Tensor:
+        return tf.cast(examples if self.weighting == "examples" else 1, tf.float32)
+
+    def require_fit(self, rules: RuleChain, messages: dict[str, Any], reweighs: bool) -> None:
+        """Refuses what the rules turn out to do, if this way of combining cannot honour it."""
+        if self.is_private and messages:
+            raise ValueError(
+                f"The rule {next(iter(messages))} sends a message, to which differential privacy "
+                "adds no noise. Leave out the rule or the noise."
+            )
+        if self.is_private and rules.client_states:
+            raise ValueError(
+                f"The rule {next(iter(rules.client_states))} keeps state on clients, which ties "
+                "together rounds that the accountant takes for independent. Leave out the rule or "
+                "the noise."
+            )
+        if reweighs and self._process is not None and not self._process.is_weighted:
+            raise ValueError(
+                "A rule changes an update's weight, and the aggregator takes no weights. Use a "
+                "weighted aggregator, or have the rule scale the update itself."
+            )
+
+    def initialize(self) -> tff.Value:
+        if self._process is None:
+            return tff.federated_value((), tff.SERVER)
+        return self._process.initialize()
+
+    def next(self, state: tff.Value, uploads: tff.Value) -> tuple[Any, Any, dict[str, tff.Value]]:
+        """Within a round: its next state, the `MeanUpdate`, and its metrics."""
+        upload_type, process = uploads.type_signature.member, self._process
+        if process is None:
+            return state, self._holding.build_mean(upload_type)(uploads), {}
+        held = self._holding.held if self._holding.by_holders else None
+
+        @plain_computation(upload_type)
+        def split(upload: Upload) -> Any:
+            masks = held(upload.indices).trainable if held else []
+            # An unweighted aggregator divides by the number of clients, dropped ones included.
+            counted = upload.weight if process.is_weighted else tf.ones([])
+            holders = [tf.cast(mask, tf.float32) * upload.weight for mask in masks]
+            return collections.OrderedDict(
+                trainable=upload.delta.trainable,
+                # The statistics and the holders' weights take the plain mean.
+                rest=upload._replace(delta=Delta([], upload.delta.statistics)),
+                shares=(holders, upload.weight, counted),
+            )
+
+        mean_of_rest = build_mean(
+            split.type_signature.result.rest,
+            lambda delta, _: delta,
+            held and (lambda indices: Delta([], held(indices).statistics)),
+        )
+        parts = tff.federated_map(split, uploads)
+        weights = (uploads.weight,) if process.is_weighted else ()
+        output = process.next(state, parts.trainable, *weights)
+        results = (output.result, mean_of_rest(parts.rest), tff.federated_sum(parts.shares))
+        types = [result.type_signature.member for result in results]
+        combine = plain_computation(*types)(lambda a, b, c: self._combined(a, b, c))
+        mean = tff.federated_map(combine, results)
+        return output.state, mean, {"aggregator": output.measurements}
+
+    def _combined(self, trainable: Any, rest: MeanUpdate, shares: Any) -> MeanUpdate:
+        holders, weight, counted = shares
+        held = [total > 0 for total in holders]
+        if self.is_private:
+            # Neither the divisor nor the noise may depend on which clients were dropped.
+            return MeanUpdate(Delta(list(trainable), []), held, tf.constant(True))
+        trainable = [
+            divide(mean, total / counted)
+            for mean, total in zip(trainable, holders or [weight] * len(trainable), strict=True)
+        ]
+        return MeanUpdate(Delta(trainable, rest.delta.statistics), held, rest.usable)
+
+    def _created(self, factory: Any) -> Any:
+        value_type = type_of(self._holding.spec.delta_specs.trainable)
+        if isinstance(factory, tff.aggregators.WeightedAggregationFactory):
+            return factory.create(value_type, tff.TensorType(np.float32))
+        if not isinstance(factory, tff.aggregators.UnweightedAggregationFactory):
+            raise TypeError(
+                f"aggregator is a {type(factory).__name__}; pass a tff.aggregators factory, such "
+                "as tff.learning.robust_aggregator()."
+            )
+        if self.weighting != "uniform":
+            raise ValueError(
+                f"The aggregator, a {type(factory).__name__}, takes no weights. "
+                "Pass client_weighting='uniform'."
+            )
+        return factory.create(value_type)
+
+
+def factory_of(aggregator: Aggregator | None, privacy: Privacy | None) -> Any:
+    """The TFF factory that these arguments of a builder amount to. None for the sparse mean."""
+    factory = None if isinstance(aggregator, Mean) else aggregator
+    if privacy is None:
+        return factory
+    if not isinstance(privacy, Privacy):
+        raise TypeError(f"privacy is a {type(privacy).__name__}; pass tff_fl.Privacy(...).")
+    if factory is not None:
+        raise ValueError(
+            "privacy brings its own aggregator, and epsilon would not hold for another. Give "
+            "privacy or aggregator."
+        )
+    return privacy.aggregator()

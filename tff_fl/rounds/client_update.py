@@ -1,0 +1,168 @@
+"""From a client's download to its upload and its report."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_fl.local.finite import all_finite, chosen, zeros_unless
+from tff_fl.local.model_spec import Delta
+from tff_fl.local.optimizers import ClientOptimizer
+from tff_fl.rounds.aggregation import Aggregation
+from tff_fl.rounds.client import client_type
+from tff_fl.rounds.holding import Holding
+from tff_fl.rounds.messages import ClientOutput, Report, UpdateSize, Upload, size_in_bytes
+from tff_fl.rounds.rule import Update, Weights
+from tff_fl.rounds.rule_chain import RuleChain
+from tff_fl.rounds.tracing import local_computation, type_of
+from tff_fl.rounds.visit import Visit
+from tff_fl.rounds.weight_shaped import WeightShaped
+
+
+class RuleSums(NamedTuple):
+    """What the rules need of a client at the server. It adds up over the usable clients."""
+
+    messages: dict[str, Any]  # At the server's size.
+    tallies: dict[str, dict[str, tf.Tensor]]
+    clients: tf.Tensor
+    weight: tf.Tensor
+
+
+class ClientResult(NamedTuple):
+    output: ClientOutput
+    sums: RuleSums
+    states: list[tf.Tensor]  # Those of all rules, flat. They stay with the client.
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientUpdate:
+    holding: Holding
+    rules: RuleChain
+    aggregation: Aggregation
+    optimizer: ClientOptimizer | None  # None if `train` takes no steps.
+    # Gives the change of the trainable weights, and sets `visit.work`.
+    train: Callable[[Visit], Weights] = Visit.train
+
+    def inputs(
+        self, slices: Any, clients: Any, server_states: Any = None, own_states: Any = None
+    ) -> Any:
+        """A client's arguments, or their types, less the states that no rule has."""
+        inputs = collections.OrderedDict(slice=slices, client=clients)
+        if self.rules.server_states:
+            inputs["server_states"] = server_states
+        if self.rules.client_states:
+            inputs["own_states"] = own_states
+        return inputs
+
+    def traced(self, work: Callable[[Any], Any]) -> tff.Computation:
+        """A computation that takes a client's `inputs`."""
+        states = self.rules.server_states, tf.nest.flatten(self.rules.client_states)
+        specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, states)
+        one_client = client_type(self.holding.spec.input_spec)
+        types = self.inputs(self.holding.slice_type(), one_client, *map(type_of, specs))
+        return local_computation(types)(work)
+
+    def visit(self, tier: int, inputs: Any) -> Visit:
+        return Visit(
+            self.holding,
+            tier,
+            self.rules,
+            self.optimizer,
+            inputs["slice"],
+            inputs["client"],
+            inputs.get("server_states", {}),
+            self._own_states(inputs),
+        )
+
+    def build(self) -> tff.Computation:
+        """`(inputs -> ClientResult)`, for one client."""
+
+        def update(inputs: Any) -> ClientResult:
+            client_id = inputs["client"].id
+            result = self.holding.in_tier(client_id, lambda tier: self._result(tier, inputs))
+            output = result.output
+            if count := self.holding.listed_tiers:
+                own = self.holding.tier(client_id)
+                reports = [zeros_unless(tf.equal(own, t), output.report) for t in range(count)]
+                output = output._replace(report=reports)
+            tallies = {link.name: link.tallies for link in self.rules.links if link.tallies}
+            tallies = tf.nest.map_structure(
+                lambda tally: tf.where(result.sums.clients > 0, tally, 0), tallies
+            )
+            return ClientResult(output, result.sums._replace(tallies=tallies), result.states)
+
+        return self.traced(update)
+
+    def _result(self, tier: int, inputs: Any) -> ClientResult:
+        holding, spec, visit = self.holding, self.holding.spec, self.visit(tier, inputs)
+        trained = self.train(visit)
+        before, after = map(spec.changeable, (visit.received, visit.model.weights()))
+        statistics = list(map(tf.subtract, after.statistics, before.statistics))
+        weight = self.aggregation.weight_of(visit.work.examples)
+        given = Update(list(trained), weight, size_in_bytes(trained))
+        update = visit.call("update", given)
+        self.aggregation.require_fit(self.rules, visit.messages, update.weight is not weight)
+        states, metrics = visit.states(), visit.model.metrics()
+
+        results = [trained, statistics, metrics["loss"], visit.messages, states]
+        results += [] if update is given else [update.delta, update.weight]
+        usable = (visit.work.examples > 0) & (update.weight >= 0) & all_finite(results)
+        delta, weight, metrics, messages = zeros_unless(
+            usable, (Delta(update.delta, statistics), update.weight, metrics, visit.messages)
+        )
+
+        if self.aggregation.is_padded:
+            upload = Upload(holding.scatter(delta, visit.indices), weight, visit.indices)
+        else:
+            upload = holding.packed(Upload(delta, weight, visit.indices))
+        received, sent = holding.traffic(inputs["slice"], upload)
+        bytes_up = size_in_bytes((sent, messages))
+        if update.bytes is not given.bytes:
+            bytes_up += update.bytes - size_in_bytes(upload.delta.trainable)
+        report = Report(
+            metrics,
+            size_in_bytes((received, visit.downloads)),
+            bytes_up,
+            tf.cast(~usable, tf.int64),
+            UpdateSize.of(delta.trainable, visit.id),
+        )
+        total_loss, examples = metrics["loss"]
+        return ClientResult(
+            ClientOutput(upload, report, total_loss / examples),
+            RuleSums(self._at_full_size(visit, messages), {}, tf.cast(usable, tf.int64), weight),
+            self._put_back(visit, states, self._own_states(inputs), usable),
+        )
+
+    def _own_states(self, inputs: Any) -> dict[str, Any]:
+        flat = tf.nest.flatten(inputs.get("own_states", []))
+        return tf.nest.pack_sequence_as(self.rules.client_states, flat)
+
+    def _at_full_size(self, visit: Visit, messages: dict[str, Any]) -> dict[str, Any]:
+        shaped = WeightShaped(messages, visit.received.trainable)
+        return shaped.map(lambda narrow: self._scattered(visit, narrow), messages)
+
+    def _put_back(
+        self, visit: Visit, states: list[Any], old: dict[str, Any], usable: tf.Tensor
+    ) -> list[tf.Tensor]:
+        """A state stays at the server's size, so that an entry outlasts the rounds it is cut in."""
+
+        def merged(narrow: Weights, before: Weights) -> Weights:
+            masks = self.holding.held(visit.indices).trainable
+            return list(map(tf.where, masks, self._scattered(visit, narrow), before))
+
+        if not old:
+            return []
+        new = {
+            link.name: link.client_state.map(merged, state, old[link.name])
+            for link, state in zip(self.rules.links, states, strict=True)
+            if link.name in old
+        }
+        pairs = zip(tf.nest.flatten(chosen(usable, new, old)), tf.nest.flatten(old), strict=True)
+        return [tf.ensure_shape(state, before.shape) for state, before in pairs]
+
+    def _scattered(self, visit: Visit, narrow: Weights) -> Weights:
+        statistics = self.holding.spec.changeable(visit.received).statistics
+        return self.holding.scatter(Delta(narrow, statistics), visit.indices).trainable

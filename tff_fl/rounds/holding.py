@@ -1,0 +1,93 @@
+"""Which part of the server's model a client holds. Here, all of it."""
+
+import collections
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_fl.local.client_model import ClientModel
+from tff_fl.local.model_spec import Delta, ModelSpec
+from tff_fl.rounds import mean
+from tff_fl.rounds.messages import Slice, Upload
+from tff_fl.rounds.rule import Weights
+from tff_fl.rounds.tracing import at_clients, at_server, type_of
+from tff_fl.slicing.keep import Keep
+
+Result = TypeVar("Result")
+
+
+class Holding:
+    """`Tiers` and `KeyedRows` override what differs for them. `indices` are those of a `Slice`."""
+
+    listed_tiers = 0  # How many tiers get a report of their own.
+    by_holders = False  # Whether an entry is averaged over its holders, or over the cohort.
+    rescale = "none"
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.widths: dict[str, int] = {}  # The full size of each group that is cut.
+
+    def slice_type(self) -> tff.Type:
+        round_spec = tf.TensorSpec([], tf.int32)
+        return type_of(Slice(self.spec.weight_specs, collections.OrderedDict(), round_spec))
+
+    def select(self, weights: tff.Value, round_number: tff.Value, clients: tff.Value) -> tff.Value:
+        """`{Slice}@CLIENTS`"""
+        return self.build_select()(weights, round_number, clients.id)
+
+    def build_select(self) -> tff.Computation:
+        weights_type = at_server(type_of(self.spec.weight_specs))
+
+        @tff.federated_computation(weights_type, at_server(np.int32), at_clients(np.int32))
+        def select(weights: tff.Value, round_number: tff.Value, ids: tff.Value) -> tff.Value:
+            return self._deliver(weights, round_number, ids)
+
+        return select
+
+    def _deliver(self, weights: tff.Value, round_number: tff.Value, ids: tff.Value) -> tff.Value:
+        nothing = tff.federated_value(collections.OrderedDict(), tff.SERVER)
+        return tff.federated_broadcast(tff.federated_zip(Slice(weights, nothing, round_number)))
+
+    def in_tier(self, client_id: tf.Tensor, work: Callable[[int], Result]) -> Result:
+        return work(0)
+
+    def tier(self, client_id: tf.Tensor) -> tf.Tensor:
+        return tf.constant(0)
+
+    def client_model(self, tier: int, indices: Any) -> ClientModel:
+        with tf.init_scope():
+            return ClientModel(self.spec.model_fn)
+
+    def kept(self, tier: int) -> dict[str, int]:
+        """How many units the tier holds of each group that is cut."""
+        return {}
+
+    def narrower(self, tier: int) -> list[Keep]:
+        return []
+
+    def gather(self, weights: Weights, indices: Any) -> Weights:
+        """The client's part of a list that is shaped like the trainable weights."""
+        return weights
+
+    def scatter(self, delta: Delta, indices: Any) -> Delta:
+        """At the server's size, with zeros where the client holds nothing."""
+        return delta
+
+    def held(self, indices: Any) -> Delta:
+        """Masks that broadcast to each weight."""
+        return tf.nest.map_structure(lambda _: tf.constant(True), self.spec.delta_specs)
+
+    def packed(self, upload: Upload) -> Upload:
+        """In the form that `build_mean` takes."""
+        return upload
+
+    def traffic(self, received: Slice, upload: Upload) -> tuple[Any, Any]:
+        """The tensors that went down, and those that go up."""
+        return received, upload
+
+    def build_mean(self, upload_type: tff.Type) -> tff.Computation:
+        """`({Upload}@CLIENTS -> MeanUpdate@SERVER)`"""
+        return mean.build_mean(upload_type, self.scatter, self.held if self.by_holders else None)

@@ -1,0 +1,140 @@
+"""What a process says of itself, so that `training.run` need know no algorithm."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import tensorflow as tf
+
+from tff_fl.data import Population
+from tff_fl.local.model_spec import ModelFn, ModelWeights, build_model
+from tff_fl.rounds.aggregation import factory_of
+from tff_fl.rounds.client import Client
+from tff_fl.rounds.privacy import Privacy
+from tff_fl.stores.client_states import ClientStates
+
+Metrics = Mapping[str, Any]
+
+
+@runtime_checkable
+class Process(Protocol):
+    """What `training.run` trains. An attribute `info`, a `ProcessInfo`, is optional."""
+
+    def initialize(self) -> Any:
+        """The first state: arrays in any nest of lists, tuples and dicts."""
+
+    def next(self, state: Any, clients: Sequence[Client], /) -> tuple[Any, Metrics]:
+        """One round: the next state, and metrics in any nest."""
+
+    def get_model_weights(self, state: Any, /) -> ModelWeights:
+        """The model in a state."""
+
+
+class Variant(NamedTuple):
+    """A model that a run evaluates and saves.
+
+    Attributes:
+      suffix: Of its columns and its file: "" for the server's own, or such as "_keep_0.5".
+      model_fn: Builds it. Give the same function object every time, since it is traced once.
+      weights: Its weights.
+      as_keras: Gives the Keras model to save, with those weights.
+    """
+
+    suffix: str
+    model_fn: ModelFn
+    weights: ModelWeights
+    as_keras: Callable[[], tf.keras.Model]
+
+
+@dataclasses.dataclass(frozen=True)
+class ProcessInfo:
+    """A process's `info`. Builders set it; make one, or `dataclasses.replace` one, for your own.
+
+    Attributes:
+      name: The method's, for `run.json`.
+      model_fn: The server's model.
+      settings: All else that decides the result. A run resumes only with the same.
+      seed: That of the run's sampling and shuffling.
+      cohort_size: The number of clients that every round needs, if it is fixed.
+      privacy: If set, a run draws secret cohorts and reports epsilon.
+      client_states: What the clients keep between rounds, if anything.
+      variants: From the weights, the number of finished rounds and the training clients to the
+        models to evaluate and save, the server's first. By default that one alone.
+      personal: From a state and groups of clients to the metrics of their personal models: over
+        all examples, and by id.
+      tier_names: A name for each entry of a round's `metrics["tiers"]`.
+      choices: From a model's weights and the number of clients to what the user's own functions
+        decide for them, by name. A run resumes only if they decide the same.
+      summary: What to tell the user before round 1.
+    """
+
+    name: str
+    model_fn: ModelFn
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    _: dataclasses.KW_ONLY
+    seed: int = 0
+    cohort_size: int | None = None
+    privacy: Privacy | None = None
+    client_states: ClientStates | None = dataclasses.field(default=None, repr=False)
+    variants: Callable[[ModelWeights, int, Population], Sequence[Variant]] | None = (
+        dataclasses.field(default=None, repr=False)
+    )
+    personal: (
+        Callable[[Any, Iterable[Sequence[Client]]], tuple[Metrics, Mapping[int, Metrics]]] | None
+    ) = dataclasses.field(default=None, repr=False)
+    tier_names: Sequence[str] = ()
+    choices: Callable[[Sequence[Any], int], Mapping[str, Any]] | None = dataclasses.field(
+        default=None, repr=False
+    )
+    summary: str = dataclasses.field(default="", repr=False)
+
+
+def whole_model(model_fn: ModelFn, weights: ModelWeights) -> Variant:
+    def as_keras() -> tf.keras.Model:
+        model = build_model(model_fn, 0)
+        weights.assign_weights_to(model)
+        return model.parts.model
+
+    return Variant("", model_fn, weights, as_keras)
+
+
+def describe(builder: Callable[..., Any], arguments: Mapping[str, Any]) -> ProcessInfo:
+    """A builder's info. Its settings leave out defaults, so a new argument refuses no old run."""
+    given, privacy = dict(arguments), arguments.get("privacy")
+    if "aggregator" in given:
+        given["aggregator"] = factory_of(given["aggregator"], privacy)
+    if "rules" in given and not given["rules"]:
+        given |= {"rules": (), "population": None}
+    settings = {
+        name: given[name]
+        for name, parameter in inspect.signature(builder).parameters.items()
+        if name not in ("model_fn", "store", "privacy") and not _is(given[name], parameter.default)
+    }
+    return ProcessInfo(
+        builder.__name__,
+        given["model_fn"],
+        settings,
+        seed=given["seed"],
+        cohort_size=privacy and privacy.clients_per_round,
+        privacy=privacy,
+    )
+
+
+def _is(value: Any, default: Any) -> bool:
+    return value is default or (isinstance(default, str | int | float | tuple) and value == default)
+
+
+def info_of(process: Process) -> ProcessInfo | None:
+    """Its own, or that of the process whose methods it is made of."""
+
+    def carried(part: Any) -> ProcessInfo | None:
+        info = getattr(getattr(part, "__self__", part), "info", None)
+        return info if isinstance(info, ProcessInfo) else None
+
+    if info := carried(process) or carried(process.next):
+        return info
+    if info := carried(process.get_model_weights):
+        # Its round is another, for which the accountant cannot vouch.
+        return dataclasses.replace(info, name=f"own round around {info.name}", privacy=None)
+    return None

@@ -1,0 +1,54 @@
+"""What travels between the server and a client in a round."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tff_fl.local.finite import half_squares
+from tff_fl.local.model_spec import Delta, ModelWeights
+
+
+class Slice(NamedTuple):
+    """What a client downloads."""
+
+    weights: ModelWeights
+    indices: Any  # Where they lie in the server's model: {group: units}, or an embedding's rows.
+    round: Any
+
+
+class Upload(NamedTuple):
+    """What a client sends back. A dropped client sends zeros, with weight 0."""
+
+    delta: Delta
+    weight: tf.Tensor
+    indices: Any
+
+
+class UpdateSize(NamedTuple):
+    norm: tf.Tensor  # Over the trainable weights.
+    client: tf.Tensor
+
+    @classmethod
+    def of(cls, changes: list[tf.Tensor], client_id: tf.Tensor) -> "UpdateSize":
+        return cls(tf.sqrt(half_squares(changes)) * 2**0.5, client_id)
+
+
+class Report(NamedTuple):
+    """A client's measurements. All but `size` add up over a cohort."""
+
+    metrics: Any
+    bytes_down: tf.Tensor
+    bytes_up: tf.Tensor
+    clients_dropped: tf.Tensor
+    size: UpdateSize
+
+
+class ClientOutput(NamedTuple):
+    update: Upload
+    report: Any  # A `Report`; with tiers, one per tier, all zero but the client's own.
+    loss: Any  # The mean over its batches; NaN if the client was dropped.
+
+
+def size_in_bytes(tensors: Any) -> tf.Tensor:
+    sizes = [tf.size(each, tf.int64) * each.dtype.size for each in tf.nest.flatten(tensors)]
+    return tf.add_n(sizes or [tf.zeros([], tf.int64)])

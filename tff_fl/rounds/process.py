@@ -1,0 +1,125 @@
+"""Puts a round and a first state together as a process."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_fl.local.model_spec import ModelWeights
+from tff_fl.rounds.client import Client
+from tff_fl.rounds.ensemble import Ensemble
+from tff_fl.rounds.info import ProcessInfo
+from tff_fl.rounds.tracing import plain_computation
+from tff_fl.stores.index import mark_of
+from tff_fl.stores.store import Store
+
+
+def learning_process(
+    initialize: tff.Computation, next_round: tff.Computation, info: ProcessInfo
+) -> tff.learning.templates.LearningProcess:
+    """A process that carries `info`, for a round of your own.
+
+    Args:
+      initialize: Such as `build_initialize`'s. The state is a named tuple at the server, with the
+        model in `global_model_weights`.
+      next_round: Takes the state and `{Client}@CLIENTS`, and returns a `LearningProcessOutput`.
+      info: What `training.run` should know.
+    """
+    return with_info(initialize, next_round, *weight_accessors(initialize), info)
+
+
+def with_info(
+    initialize: tff.Computation,
+    next_round: tff.Computation,
+    get_weights: tff.Computation,
+    set_weights: tff.Computation,
+    info: ProcessInfo,
+) -> tff.learning.templates.LearningProcess:
+    process = tff.learning.templates.LearningProcess(
+        initialize, next_round, get_weights, set_weights
+    )
+    # The computations carry it too, into any process that is put together from them.
+    process.info = next_round.info = get_weights.info = info
+    return process
+
+
+def weight_accessors(
+    initialize: tff.Computation, ensemble: Ensemble | None = None
+) -> tuple[tff.Computation, tff.Computation]:
+    state_type = initialize.type_signature.result.member
+
+    @plain_computation(state_type)
+    def get_weights(state: Any) -> ModelWeights:
+        weights = state.global_model_weights
+        return ensemble.joined(weights) if ensemble else weights
+
+    @plain_computation(state_type, state_type.global_model_weights)
+    def set_weights(state: Any, weights: ModelWeights) -> Any:
+        return state._replace(
+            global_model_weights=ensemble.parted(weights) if ensemble else weights
+        )
+
+    return get_weights, set_weights
+
+
+class StatefulProcess:
+    """What a builder returns when a rule keeps state on clients.
+
+    It has the methods of a `LearningProcess`, in Python around a TFF round that also takes and
+    gives the cohort's states. Between rounds those are in `store`.
+    """
+
+    def __init__(
+        self, pure: tff.templates.IterativeProcess, info: ProcessInfo, ensemble: Ensemble | None
+    ) -> None:
+        assert info.client_states is not None
+        self._pure, self._states = pure, info.client_states
+        self.get_model_weights, self.set_model_weights = weight_accessors(pure.initialize, ensemble)
+        self.info = self.get_model_weights.info = info
+
+    @property
+    def store(self) -> Store:
+        return self._states.store
+
+    @store.setter
+    def store(self, store: Store) -> None:
+        self._states.choose(store)
+
+    def initialize(self) -> Any:
+        """The state before round 1. Leaves the store as it is, so it is safe before resuming."""
+        state = self._pure.initialize()
+        mark = mark_of(tf.nest.flatten(state), self._states.settings)
+        return state._replace(store_mark=np.int64(mark))
+
+    def next(
+        self, state: Any, clients: Sequence[Client]
+    ) -> tff.learning.templates.LearningProcessOutput:
+        """One round. If it fails, the store still serves `state`."""
+        clients = list(map(_as_client, clients))
+        ids = [int(client.id) for client in clients]
+        if repeated := [i for i, count in collections.Counter(ids).items() if count > 1]:
+            raise ValueError(
+                f"Client {repeated[0]} is in the cohort more than once, but has only one state. "
+                "Sample clients without replacement."
+            )
+        self._states.require_room(state, ids)
+        new, metrics, kept = self._pure.next(state, clients, self._states.read(state, ids))
+        mark = self._states.write(state, dict(zip(ids, kept, strict=True)))
+        new = new._replace(store_mark=np.int64(mark))
+        return tff.learning.templates.LearningProcessOutput(new, metrics)
+
+    def client_states(self, state: Any, ids: Iterable[int]) -> list[dict[str, Any]]:
+        """What each of these clients would begin `state`'s next round with, by rule."""
+        return list(map(self._states.by_rule, self._states.read(state, ids)))
+
+
+def _as_client(client: Any) -> Client:
+    if not isinstance(client, tuple | list) or len(client) != 2:
+        raise TypeError(
+            f"A client is a {type(client).__name__}; pass tff_fl.Client(id, dataset), since its "
+            "state follows its id."
+        )
+    return Client(*client)

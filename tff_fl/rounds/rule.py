@@ -1,0 +1,91 @@
+"""The base class of a method: hooks into a client's training and the server's step."""
+
+import dataclasses
+import re
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import tensorflow as tf
+
+from tff_fl.local.objective import Batch
+
+if TYPE_CHECKING:
+    from tff_fl.rounds.rule_client import RuleClient
+    from tff_fl.rounds.rule_server import RuleServer
+
+Weights: TypeAlias = list[tf.Tensor]
+
+
+class Update(NamedTuple):
+    """What a client is about to send. Change it with `_replace`.
+
+    Attributes:
+      delta: The change of each trainable weight.
+      weight: Its weight in the server's mean, a float32.
+      bytes: What `delta` takes on the wire, an int64. It goes into `bytes_up`.
+    """
+
+    delta: Weights
+    weight: tf.Tensor
+    bytes: tf.Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """A method, or one aspect of it. Override the hooks that it needs; see docs/rules.md.
+
+        @dataclasses.dataclass(frozen=True)
+        class Halved(tff_fl.Rule):
+            factor: float = 0.5
+
+            def gradients(self, client, gradients):
+                return [self.factor * gradient for gradient in gradients]
+
+        process = tff_fl.build_fed_avg(model_fn, client_optimizer=sgd, rules=[Halved()])
+
+    Its fields are its settings. Hooks are traced once, as in `tf.function`, and each gets what the
+    rule before it returned. A list with a tensor for each trainable weight is cut and put back with
+    the model wherever it occurs in a state or a message, so a rule needs no code for submodels.
+    """
+
+    @property
+    def name(self) -> str:
+        """What its metrics and its state are filed under: the class's name in snake case."""
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
+
+    def client_state(self, weights: Weights) -> Any:
+        """The tensors that each client starts with, and then keeps as `client.state`."""
+        return ()
+
+    def server_state(self, weights: Weights) -> Any:
+        """The tensors that the server starts with, and then keeps as `server.state`."""
+        return ()
+
+    def begin(self, client: "RuleClient") -> None:
+        """Runs before a client's first step."""
+
+    def batch(self, client: "RuleClient", batch: Batch) -> Batch:
+        """The batch to train on."""
+        return batch
+
+    def loss(self, client: "RuleClient", outputs: Any, loss: tf.Tensor) -> tf.Tensor:
+        """The loss to minimise. The model's regularizers and `add_loss` terms are added to it."""
+        return loss
+
+    def gradients(self, client: "RuleClient", gradients: Weights) -> Weights:
+        """The gradients for the client's optimizer, as dense tensors."""
+        return gradients
+
+    def after_step(self, client: "RuleClient") -> None:
+        """Runs after the client's optimizer has stepped."""
+
+    def update(self, client: "RuleClient", update: Update) -> Update:
+        """What the client sends after its last step."""
+        return update
+
+    def mean(self, server: "RuleServer", mean: Weights) -> Weights:
+        """The cohort's combined update, along which the server's optimizer steps."""
+        return mean
+
+    def personal_weights(self, client: "RuleClient", weights: Weights) -> Weights:
+        """The weights with which a client is evaluated on its own test data."""
+        return weights

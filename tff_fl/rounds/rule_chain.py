@@ -1,0 +1,155 @@
+"""A builder's rules: checked, named, and called in order."""
+
+import dataclasses
+import difflib
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tff_fl.autograph import converted
+from tff_fl.integers import is_integer
+from tff_fl.local.model_spec import ModelSpec
+from tff_fl.rounds.rule import Rule
+from tff_fl.rounds.weight_shaped import WeightShaped
+
+_HOOKS = [name for name, member in vars(Rule).items() if callable(member) and name[0] != "_"]
+_OTHER_METRICS = ("aggregator", "tiers", "train")
+
+
+class Link:
+    """One rule, under a name that is its own in the chain, with its first states."""
+
+    def __init__(self, rule: Rule, name: str, spec: ModelSpec) -> None:
+        self.rule, self.name = rule, name
+        weights = [variable.read_value() for variable in spec.variables.trainable]
+        self.client_state, self.server_state = (
+            WeightShaped(self.tensors(hook.__name__, hook(list(weights))), weights)
+            for hook in (rule.client_state, rule.server_state)
+        )
+        # A sum and a count for each metric that its clients report. Tracing adds them.
+        self.tallies: dict[str, tf.Variable] = {}
+
+    def has(self, hook: str) -> bool:
+        return getattr(type(self.rule), hook) is not getattr(Rule, hook)
+
+    def call(self, hook: str, view: Any, *arguments: Any) -> Any:
+        """The hook's result, which must have the form of its last argument."""
+        result = converted(getattr(self.rule, hook))(view, *arguments)
+        if not arguments:
+            return None
+        if result is None:
+            raise TypeError(
+                f"{type(self.rule).__name__}.{hook} returned None. Return what it was given, "
+                "changed or not."
+            )
+        if hook == "batch":
+            return result
+        return self.alike(f"The result of {hook}", result, arguments[-1])
+
+    def alike(self, what: str, values: Any, wanted: Any) -> Any:
+        """`values` as tensors in the containers of `wanted`, whose types and shapes they need."""
+        models = tf.nest.flatten(wanted)
+        try:
+            tf.nest.assert_same_structure(wanted, values, check_types=False)
+            pairs = zip(tf.nest.flatten(values), models, strict=True)
+            tensors = [tf.convert_to_tensor(value, model.dtype) for value, model in pairs]
+            shaped = list(map(tf.ensure_shape, tensors, (model.shape for model in models)))
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{what} in {type(self.rule).__name__} is {_form(values)}, and must be "
+                f"{_form(wanted)}. Keep the structure, the types and the shapes."
+            ) from error
+        return tf.nest.pack_sequence_as(wanted, shaped)
+
+    def tensors(self, what: str, values: Any) -> Any:
+        try:
+            tensors = tf.nest.map_structure(tf.convert_to_tensor, values)
+            if all(leaf.dtype != tf.string for leaf in tf.nest.flatten(tensors)):
+                return tensors
+        except (TypeError, ValueError):
+            pass
+        raise TypeError(
+            f"The {what} of {type(self.rule).__name__} is {_form(values)}. Give numbers or tensors "
+            "of numbers, in lists, tuples or dicts."
+        )
+
+    def scalar(self, name: str, value: Any) -> tf.Tensor:
+        tensor = tf.cast(self.tensors(f"metric {name}", value), tf.float64)
+        if tensor.shape.rank != 0:
+            raise ValueError(
+                f"{type(self.rule).__name__} reports {name} with shape {tensor.shape}. A metric is "
+                "one number: reduce it, or report its parts under several names."
+            )
+        return tensor
+
+
+class RuleChain:
+    def __init__(
+        self, spec: ModelSpec, rules: Sequence[Rule] = (), population: int | None = None
+    ) -> None:
+        if not isinstance(rules, list | tuple):
+            raise TypeError(f"rules is a {type(rules).__name__}; pass a list, as in rules=[rule].")
+        if population is not None and not is_integer(population):
+            kind = type(population).__name__
+            raise TypeError(f"population is a {kind}; give the number of clients.")
+        if population is not None and population < 1:
+            raise ValueError(f"population is {population}; give the number of clients, at least 1.")
+        self.seed, self.population = spec.seed, None if population is None else int(population)
+        self.links: list[Link] = []
+        for rule in rules:
+            _require_rule(rule)
+            taken = [*_OTHER_METRICS, *(link.name for link in self.links)]
+            names = [rule.name, *(f"{rule.name}_{n}" for n in range(2, len(rules) + 2))]
+            self.links.append(Link(rule, next(n for n in names if n not in taken), spec))
+        # By name, and only of the rules that have one.
+        self.client_states = _filled({x.name: x.client_state.template for x in self.links})
+        self.server_states = _filled({x.name: x.server_state.template for x in self.links})
+
+    def has(self, hook: str) -> bool:
+        return any(link.has(hook) for link in self.links)
+
+    def require_population(self, link: Link) -> int:
+        if self.population is None:
+            raise ValueError(
+                f"{type(link.rule).__name__} needs the number of all clients. Pass the builder "
+                "population=len(data.train)."
+            )
+        return self.population
+
+
+def _filled(states: dict[str, Any]) -> dict[str, Any]:
+    return {name: state for name, state in sorted(states.items()) if tf.nest.flatten(state)}
+
+
+def _form(values: Any) -> str:
+    def of(leaf: Any) -> str:
+        if tf.is_tensor(leaf):
+            return f"{leaf.dtype.name}{list(leaf.shape) if leaf.shape.rank is not None else ''}"
+        return repr(leaf)
+
+    return str(tf.nest.map_structure(of, values)).replace("'", "")
+
+
+def _require_rule(rule: Any) -> None:
+    if not isinstance(rule, Rule):
+        is_class = isinstance(rule, type) and issubclass(rule, Rule)
+        fix = f"Write {rule.__name__}()." if is_class else "Subclass tff_fl.Rule."
+        raise TypeError(f"rules holds {rule!r}, which is not an instance of a rule. {fix}")
+    kind, fields = type(rule).__name__, {field.name for field in dataclasses.fields(rule)}
+    if unlisted := [name for name in vars(rule) if name not in fields and name[0] != "_"]:
+        raise TypeError(
+            f"{kind}.{unlisted[0]} is not a field, so a run would not record it. Decorate the "
+            "class with @dataclasses.dataclass(frozen=True), and declare its settings."
+        )
+    if clashing := fields.intersection([*_HOOKS, "name"]):
+        raise TypeError(f"{kind}'s field {clashing.pop()!r} hides a member of Rule. Rename it.")
+    own = [name for name in dir(rule) if name not in dir(Rule) and name not in fields]
+    for name in (name for name in own if name[0] != "_" and callable(getattr(rule, name))):
+        if near := difflib.get_close_matches(name, _HOOKS, 1, cutoff=0.88):
+            raise TypeError(
+                f"{kind}.{name} is no hook and would never be called. Rename it to {near[0]}, or "
+                "start its name with an underscore."
+            )
+    if all(getattr(type(rule), hook) is getattr(Rule, hook) for hook in _HOOKS):
+        raise TypeError(f"{kind} overrides no hook. The hooks are {', '.join(_HOOKS)}.")

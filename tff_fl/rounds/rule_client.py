@@ -1,0 +1,156 @@
+"""A client, as a rule's hooks see it."""
+
+import zlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import tensorflow as tf
+
+from tff_fl import seeds
+from tff_fl.local.client_model import fold
+from tff_fl.local.objective import Batch
+from tff_fl.rounds.rule import Weights
+from tff_fl.rounds.rule_chain import Link
+from tff_fl.slicing.keep import Keep
+
+if TYPE_CHECKING:
+    from tff_fl.rounds.visit import Visit
+
+Total = TypeVar("Total")
+
+
+class RuleClient:
+    """The `client` of a rule's hooks. Each rule has its own, and all weights are the client's size.
+
+    Attributes:
+      id: The client's place in the population, an int32.
+      round: An int32 that counts from 1.
+      tier: The place of the client's size in the builder's `keep`, a Python int; 0 without tiers.
+      model: The client's Keras model, to look at. Run it with `predict`.
+      variables: Its trainable variables.
+      received: Their values as the server sent them.
+      state: What this rule keeps on this client between rounds; see `Rule.client_state`. Assign to
+        it in any hook. If the client is dropped, it stays as it was.
+      carry: Tensors that last from `begin` through the steps to `update`. Set it in `begin`.
+    """
+
+    def __init__(self, visit: "Visit", link: Link, state: Any, server_state: Any) -> None:
+        self.id: tf.Tensor = visit.id
+        self.round: tf.Tensor = visit.round
+        self.tier: int = visit.tier
+        self.model: tf.keras.Model = visit.model.keras_model
+        self.variables: list[tf.Variable] = list(visit.model.variables.trainable)
+        self.received: Weights = list(visit.received.trainable)
+        self.state: Any = state
+        self.carry: Any = ()
+        self._visit, self._link, self._server_state, self._draws = visit, link, server_state, 0
+
+    @property
+    def server_state(self) -> Any:
+        """This rule's state on the server. Reading it counts it in `bytes_down`."""
+        self._visit.downloads[self._link.name] = self._server_state
+        return self._server_state
+
+    @property
+    def batch(self) -> Batch:
+        """The batch of the step under way."""
+        if self._visit.batch is None:
+            raise ValueError("Only a step has a batch. Pass one, or use client.fold for them all.")
+        return self._visit.batch
+
+    @property
+    def steps(self) -> tf.Tensor:
+        """How many steps the client has finished in this round, an int64."""
+        return self._visit.work.steps
+
+    @property
+    def examples(self) -> tf.Tensor:
+        """How many examples those steps saw, an int64."""
+        return self._visit.work.examples
+
+    @property
+    def learning_rate(self) -> tf.Tensor:
+        """That of the client's optimizer in this round."""
+        return tf.cast(self._visit.optimizer.rates.rate(self.round), self.received[0].dtype)
+
+    @property
+    def population(self) -> int:
+        """The builder's `population`."""
+        return self._visit.rules.require_population(self._link)
+
+    @property
+    def narrower(self) -> list[Keep]:
+        """The `keep` of each tier that fits inside this client's, for `predict`."""
+        return self._visit.holding.narrower(self.tier)
+
+    def seed(self, *counters: tf.Tensor | int, lasting: bool = False) -> tf.Tensor:
+        """A seed for `tf.random.stateless_*`, new for each rule, client, round, step and call.
+
+        A `lasting` one is this client's in every round and call. `counters` vary it further, as a
+        loop of your own needs.
+        """
+        self._draws += 1
+        moment = () if lasting else (self.round, self.steps, self._draws)
+        name = zlib.crc32(self._link.name.encode())
+        purpose = seeds.Purpose.RULE_LASTING if lasting else seeds.Purpose.RULE_CLIENT
+        return seeds.stream(self._visit.rules.seed, purpose, name, self.id, *moment, *counters)
+
+    def fold(self, function: Callable[[Total, Batch], Total], start: Total) -> Total:
+        """Passes over the round's batches, calling `function(total so far, batch)` for each."""
+        start = self._link.tensors("start of fold", start)
+        return fold(self._visit.data, lambda total, batch: function(total, Batch.of(batch)), start)
+
+    def predict(
+        self,
+        x: Any,
+        weights: Weights | None = None,
+        *,
+        training: bool = True,
+        keep: Keep | None = None,
+    ) -> Any:
+        """Runs the model again, leaving its statistics and the step's dropout masks as they are.
+
+        Gradients flow into `weights`, by default the client's variables. With `keep`, which is
+        read as the builder's is, it runs the narrower model made of the client's first units.
+        """
+        if weights is not None:
+            weights = self._link.alike("The list of weights", list(weights), self.received)
+        return self._visit.predict(x, weights, training, keep)
+
+    def loss(self, outputs: Any, batch: Batch | None = None) -> tf.Tensor:
+        """The model's own loss for these outputs, on the step's batch unless another is given."""
+        if batch is None:
+            batch, outputs = self.batch, self._visit.with_masks(outputs)
+        return self._visit.model.loss(batch, outputs)
+
+    def gradients_at(self, weights: Weights, batch: Batch | None = None) -> Weights:
+        """The gradients of the loss, as all rules' `loss` hooks leave it, at other weights."""
+        weights = self._link.alike("The list of weights", list(weights), self.received)
+        return self._visit.gradients_at(weights, self.batch if batch is None else batch)
+
+    def train(
+        self, weights: Weights, gradients: Callable[[Weights, Weights], Weights] | None = None
+    ) -> Weights:
+        """Trains a second set of weights on the round's batches, with the client's optimizer.
+
+        No rule takes part. `gradients(weights, gradients)` may change each step's gradients.
+        """
+        weights = self._link.alike("The list of weights", list(weights), self.received)
+        return self._visit.train_aside(weights, gradients)
+
+    def send(self, message: Any) -> None:
+        """Sends tensors, which the server sums over the cohort into `server.messages`."""
+        if self._visit.batch is not None or self._link.name in self._visit.messages:
+            raise ValueError(
+                f"{type(self._link.rule).__name__} may send once, from begin or update. Gather "
+                "the values in client.carry, and send them together as a dict."
+            )
+        self._visit.messages[self._link.name] = self._link.tensors("message", message)
+
+    def report(self, **metrics: tf.Tensor | float) -> None:
+        """Adds to the round's metrics. Each is the mean over all calls by all usable clients."""
+        for name, value in metrics.items() if self._visit.is_measured else ():
+            if name not in self._link.tallies:
+                with tf.init_scope():
+                    self._link.tallies[name] = tf.Variable(tf.zeros([2], tf.float64))
+            self._link.tallies[name].assign_add(tf.stack([self._link.scalar(name, value), 1]))

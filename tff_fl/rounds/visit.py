@@ -1,0 +1,181 @@
+"""One client's training in one round, with the rules' hooks at their places."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tff_fl import private_api
+from tff_fl.local.client_model import ClientModel, Work, counting_fold, no_work
+from tff_fl.local.objective import Batch
+from tff_fl.local.optimizers import ClientOptimizer
+from tff_fl.local.substitution import substituted
+from tff_fl.rounds.client import Client
+from tff_fl.rounds.holding import Holding
+from tff_fl.rounds.messages import Slice
+from tff_fl.rounds.narrower import narrower_model
+from tff_fl.rounds.rule import Weights
+from tff_fl.rounds.rule_chain import RuleChain
+from tff_fl.rounds.rule_client import RuleClient
+from tff_fl.slicing.keep import Keep
+
+
+class Visit:
+    """It exists while a client's computation is traced, once for each tier."""
+
+    def __init__(
+        self,
+        holding: Holding,
+        tier: int,
+        rules: RuleChain,
+        optimizer: ClientOptimizer | None,
+        received: Slice,
+        client: Client,
+        server_states: dict[str, Any],
+        own_states: dict[str, Any],
+    ) -> None:
+        self.holding, self.tier, self.rules, self._optimizer = holding, tier, rules, optimizer
+        self.id, self._data, self.round = client.id, client.data, received.round
+        self.indices = received.indices
+        self.model: ClientModel = holding.client_model(tier, received.indices)
+        self.model.load(received.weights, rules.seed, self.round, self.id)
+        self.received = self.model.weights()
+        self.work = no_work()
+        self.batch: Batch | None = None
+        self.is_measured, self.is_evaluation = True, False
+        self.downloads: dict[str, Any] = {}
+        self.messages: dict[str, Any] = {}
+        self._outputs = None
+        self.clients = {
+            link: RuleClient(
+                self,
+                link,
+                link.client_state.map(self._cut, own_states.get(link.name, ())),
+                link.server_state.map(self._cut, server_states.get(link.name, ())),
+            )
+            for link in rules.links
+        }
+        self._first_states = {link: _copy(client.state) for link, client in self.clients.items()}
+
+    @property
+    def optimizer(self) -> ClientOptimizer:
+        assert self._optimizer is not None, "Without one there are neither steps nor rules."
+        return self._optimizer
+
+    @property
+    def data(self) -> tf.data.Dataset:
+        if self.is_evaluation:
+            raise ValueError("personal_weights cannot pass over the client's test data.")
+        return self._data
+
+    def call(self, hook: str, *arguments: Any) -> Any:
+        """Calls the hook of each rule that has it. The last argument passes from rule to rule."""
+        *fixed, value = arguments or (None,)
+        for link, client in self.clients.items():
+            if link.has(hook):
+                value = link.call(hook, client, *((*fixed, value) if arguments else ()))
+        return value
+
+    def train(self) -> Weights:
+        """Takes a step for each batch, and returns the change of the trainable weights."""
+        variables = self.model.variables.trainable
+        self.call("begin")
+        carries = [link.tensors("carry", client.carry) for link, client in self.clients.items()]
+
+        def step(loop: Any, batch: Batch, work: Work) -> Any:
+            slots, kept = loop
+            self._hand_out(kept, work)
+            self.batch = batch
+            self.batch = Batch(*self.call("batch", batch))
+            gradients = self._gradients()
+            if self.rules.has("gradients"):
+                gradients = self.call("gradients", self._dense(gradients))
+            slots = self.optimizer.step(slots, variables, gradients)
+            self.call("after_step")
+            return slots, self._kept(carries)
+
+        start = self.optimizer.start(variables, self.round), self._kept(carries)
+        (_, kept), work = counting_fold(self.data, step, start)
+        self._hand_out(kept, work)
+        self.batch = self._outputs = None
+        return list(map(tf.subtract, self.model.weights().trainable, self.received.trainable))
+
+    def states(self) -> list[Any]:
+        """What each rule now keeps on the client, at the client's size."""
+        return [
+            link.alike("client.state", client.state, self._first_states[link])
+            for link, client in self.clients.items()
+        ]
+
+    def predict(self, x: Any, weights: Weights | None, training: bool, keep: Keep | None) -> Any:
+        if weights is None:
+            weights = [variable.read_value() for variable in self.model.variables.trainable]
+        if keep is not None:
+            narrow, weights = narrower_model(
+                self.holding, self.tier, self.model, self.indices, weights, keep
+            )
+            with substituted(narrow.keras_model, weights):
+                return narrow(x, training)
+        with self.model.aside(), substituted(self.model.keras_model, weights):
+            return self.model(x, training)
+
+    def with_masks(self, outputs: Any) -> Any:
+        """Arithmetic on the step's outputs loses their masks, and padding would then count."""
+        if self._outputs is None:
+            return outputs
+        return tf.nest.map_structure(
+            private_api.masked_like, outputs, self._outputs, check_types=False
+        )
+
+    def gradients_at(self, weights: Weights, batch: Batch) -> Weights:
+        before = self.batch, self._outputs, self.is_measured
+        self.batch, self.is_measured = batch, False
+        with self.model.aside(weights):
+            gradients = self._dense(self._gradients())
+        self.batch, self._outputs, self.is_measured = before
+        return gradients
+
+    def train_aside(self, weights: Weights, changed: Callable[..., Weights] | None) -> Weights:
+        variables = self.model.variables.trainable
+
+        def step(slots: Any, batch: Batch, _: Work) -> Any:
+            gradients = self.model.gradients(batch, measured=False)
+            if changed is not None:
+                gradients = changed(self.model.weights().trainable, self._dense(gradients))
+            return self.optimizer.step(slots, variables, gradients)
+
+        with self.model.aside(weights):
+            counting_fold(self.data, step, self.optimizer.start(variables, self.round))
+            return self.model.weights().trainable
+
+    def _gradients(self) -> list[Any]:
+        def changed(outputs: Any, loss: tf.Tensor) -> tf.Tensor:
+            self._outputs = outputs
+            return self.call("loss", outputs, loss)
+
+        assert self.batch is not None
+        hook = changed if self.rules.has("loss") else None
+        return self.model.gradients(self.batch, hook, measured=self.is_measured)
+
+    def _kept(self, carries: list[Any]) -> list[Any]:
+        """What the loop over the batches passes from step to step for the rules."""
+        pairs = zip(self.clients.items(), carries, strict=True)
+        now = [link.alike("client.carry", client.carry, first) for (link, client), first in pairs]
+        return [now, self.states()]
+
+    def _hand_out(self, kept: list[Any], work: Work) -> None:
+        self.work = work
+        for client, carry, state in zip(self.clients.values(), *kept, strict=True):
+            client.carry, client.state = _copy(carry), _copy(state)
+
+    def _cut(self, weights: Weights) -> Weights:
+        return self._dense(self.holding.gather(weights, self.indices))
+
+    def _dense(self, values: list[Any]) -> Weights:
+        pairs = zip(values, self.received.trainable, strict=True)
+        return [tf.ensure_shape(tf.convert_to_tensor(value), like.shape) for value, like in pairs]
+
+
+def _copy(values: Any) -> Any:
+    """In new containers, which a rule may change in place."""
+    return tf.nest.map_structure(lambda leaf: leaf, values)

@@ -1,0 +1,1 @@
+"""Keeps what clients hold between rounds, in memory or on disk."""
