@@ -13,19 +13,22 @@ _Reduction = tf.keras.losses.Reduction
 
 
 class Batch(NamedTuple):
+    """Inputs, labels and sample weights, each a tensor or a structure of them."""
+
     x: Any
     y: Any
-    sample_weight: Any = None
+    sample_weight: Any = ()  # Not None, which a rule could not pass through an `if` on a tensor.
 
     @classmethod
     def of(cls, batch: Any) -> "Batch":
         """Splits a batch, or its spec: a tuple, or a mapping with these fields' names."""
         if isinstance(batch, Mapping):
-            return cls(batch["x"], batch["y"], batch.get("sample_weight"))
+            return cls(batch["x"], batch["y"], batch.get("sample_weight", ()))
         return cls(*batch)
 
     @property
     def size(self) -> tf.Tensor:
+        """The number of examples."""
         first = tf.nest.flatten(self.x)[0]
         is_ragged = isinstance(first, tf.RaggedTensor)
         return first.nrows(tf.int32) if is_ragged else tf.shape(first)[0]
@@ -106,13 +109,15 @@ class Objective:
         return divisors
 
     def _by_output(self, given: Any, outputs: Any, what: str) -> list[Any]:
+        if not tf.nest.flatten(given):
+            return [None] * len(self.names)
         if not tf.nest.is_nested(given):
             return [given] * len(self.names)
         if isinstance(given, Mapping):
             keys = self.names
             if isinstance(outputs, Mapping):
                 keys = sorted(outputs)
-            if given and given.keys() <= set(keys):
+            if given.keys() <= set(keys):
                 return [given.get(key) for key in keys]
         elif len(given) == len(self.names) and self._from_tff and not isinstance(outputs, Mapping):
             return list(given)  # A user's loss may take a structure of labels for its one output.

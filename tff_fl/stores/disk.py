@@ -23,7 +23,7 @@ from tff_fl.stores.store import FirstState, Store
 _FORMAT, _FORMAT_VERSION = "tff_fl variate store", 1
 _INDEX = "store.json"
 _STATE_FILE = re.compile(r"client_\d+_round_\d+_[0-9a-f]+\.npz")
-_CHECKPOINTS = 2  # The last, and one to fall back on.
+_CHECKPOINTS = 3  # The last, one to fall back on, and the last healthy one.
 
 
 class DiskStore(Store):
@@ -35,7 +35,7 @@ class DiskStore(Store):
     Args:
       path: A new or empty folder, or the store of the run to resume.
       total_rounds: The run's length. A short run reaches only a part of the population.
-      rounds_per_checkpoint: How far apart the two retained states are, if any are.
+      rounds_per_checkpoint: How far apart the retained states are, if any are.
     """
 
     def __init__(

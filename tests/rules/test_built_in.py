@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+
+import tff_fl
+from tests.algorithms import problems as p
+from tests.algorithms import test_keyed as keyed
+from tests.algorithms.problems import sgd
+from tests.rules.numpy_rounds import proximal_scaffold
+from tff_fl import rules, schedules
+
+SIZES = {3: 5, 4: 11, 20: 2, 7: 9}
+COHORTS = [[3, 4], [20, 3], [4], [7, 4, 20], [3, 7, 4]]
+
+
+def batches(id):
+    x, y = p.examples(id, SIZES[id])
+    return [(x[at : at + p.BATCH], y[at : at + p.BATCH]) for at in range(0, len(y), p.BATCH)]
+
+
+def test_proximal_and_scaffold_on_tiers_equal_numpy(local):
+    keep = [0.25, 1.0]
+    process = tff_fl.build_submodel_fed_avg(
+        p.mlp_fn,
+        keep=keep,
+        client_optimizer=sgd(0.1),
+        rules=[rules.Proximal(0.4), rules.Scaffold()],
+        population=6,
+    )
+    state = start = process.initialize()
+    for ids in COHORTS:
+        cohort = p.cohort({id: SIZES[id] for id in ids}) + p.bad_clients()
+        state, metrics = process.next(state, cohort)
+    cohorts = [{id: batches(id) for id in ids} for ids in COHORTS]
+    weights, variate, own = proximal_scaffold(p.weights_of(start), cohorts, keep, 0.1, 0.4, 6)
+    p.assert_close((p.weights_of(state), state.rules["scaffold"]), (weights, variate))
+    p.assert_close(process.client_states(state, own), list(own.values()))
+    assert not any(map(np.any, tf.nest.flatten(process.client_states(state, [90, 91]))))
+    # Clients 4 and 90 are narrow. Each gets its part of the model and of the variate.
+    narrow = 2 * p.mlp(2, 2).count_params() + 2 + 2 + 1
+    assert metrics["tiers"][0]["bytes_down"] == metrics["tiers"][0]["bytes_up"] == 2 * 4 * narrow
+
+
+@pytest.mark.slow
+def test_scaffold_with_a_key_for_every_token_is_scaffold(local):
+    options = {"client_optimizer": sgd(0.5), "population": 3, "client_weighting": "uniform"}
+    process = keyed.build(max_keys=keyed.ROWS, rules=[rules.Scaffold()], **options)
+    whole = tff_fl.build_scaffold(lambda: p.classifier(keyed.bag(), keyed.SPEC), **options)
+    x = np.arange(keyed.ROWS, dtype=np.int32).reshape(-1, keyed.LENGTH)
+    clients = [p.client(id, np.roll(x, id), (x[:, 0] + id) % p.CLASSES) for id in range(3)]
+    (state, _), (expected, _) = (p.train(each, clients, 3) for each in (process, whole))
+    p.assert_close(p.weights_of(state), p.weights_of(expected))
+    p.assert_close(state.rules["scaffold"], expected.variate)
+
+
+def test_a_keyed_client_keeps_the_variate_of_rows_that_it_does_not_fetch(local):
+    process = keyed.build(rules=[rules.Scaffold()], population=1)
+    first, second = (
+        p.client(0, np.int32([tokens]), np.int32([1])) for tokens in ([5, 6, 6], [7] * 3)
+    )
+    state, _ = process.next(process.initialize(), [first])
+    before = process.client_states(state, [0])[0]["scaffold"][0]
+    state, _ = process.next(state, [second])
+    after = process.client_states(state, [0])[0]["scaffold"][0]
+    assert np.flatnonzero(after.any(1)).tolist() == [5, 6, 7]
+    p.assert_identical(after[5:7], before[5:7])
+    p.assert_close(state.rules["scaffold"][0], after)
+
+
+def test_clipping_weight_decay_and_both_schedules_equal_numpy(local):
+    process = tff_fl.build_fed_avg(
+        p.mlp_fn,
+        client_optimizer=sgd(0.3),
+        server_optimizer=sgd(0.8),
+        client_schedule=schedules.Cosine(5, warmup=2),
+        server_schedule=schedules.Step(2, 0.5),
+        rules=[rules.ClipGradients(0.5), rules.WeightDecay(0.1)],
+    )
+    assert isinstance(process, tff.learning.templates.LearningProcess)
+    state = process.initialize()
+    x, clipped = np.array(p.weights_of(state), object), []
+    for client_factor, server_factor in (
+        (0.5, 1),
+        (1, 1),
+        (1, 0.5),
+        (0.75, 0.5),
+        (0.25, 0.25),
+        (0, 0.25),
+    ):
+        y, norms = x, []
+        for batch in batches(4):
+            gradient = np.array(p.numpy_gradients(y, *batch), object)
+            norms.append(np.sqrt(sum((g**2).sum() for g in gradient)))
+            y = y - 0.3 * client_factor * (gradient / max(norms[-1] / 0.5, 1) + 0.1 * y)
+        x = x + 0.8 * server_factor * (y - x)
+        state, metrics = process.next(state, p.cohort({4: 11}) + p.bad_clients())
+        p.assert_close(p.weights_of(state), list(x))
+        clipped.append(metrics["clip_gradients"]["share"])
+        assert clipped[-1] == pytest.approx(np.mean(np.array(norms) > 0.5))
+    assert 0 < np.mean(clipped) < 1
+
+
+def test_tffs_schedule_by_step_warns_that_it_restarts():
+    by_step = tff.learning.optimizers.schedule_learning_rate(sgd(0.1), lambda step: 0.1)
+    with pytest.warns(UserWarning, match="starts again in every round.*client_schedule"):
+        tff_fl.build_client_update(p.mlp_fn, client_optimizer=by_step)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: rules.Proximal(-1), "0 or more"),
+        (lambda: rules.WeightDecay(float("nan")), "0 or more"),
+        (lambda: rules.ClipGradients(0), "above 0"),
+        (lambda: schedules.Cosine(3, warmup=3), "total_rounds is 3.*at least 4"),
+        (lambda: schedules.Step(0), "every is 0"),
+        (lambda: schedules.Step(1, 2), "from 0 to 1"),
+    ],
+)
+def test_a_setting_out_of_range_is_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
