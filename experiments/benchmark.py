@@ -15,8 +15,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .command import run_command
-from .options import Flag, Options
+from .cli.command import run_command
+from .cli.options import Flag, Options
 from .timing import suites
 from .timing.contender import MODELS
 

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 import tff_fl
 
-from . import shrinking, trainer, user_code
-from .classifier import classifier_fn
-from .command import run_command, start_tensorflow
-from .options import Flag, Options
+from .cli import user_code
+from .cli.command import run_command, start_tensorflow
+from .cli.options import Flag, Options
+from .tasks import shrinking, trainer
+from .tasks.classifier import classifier_fn
 
 MODELS = {name: name for name in ("cnn", "cnn_dropout", "mlp", "resnet18", "resnet34")}
 MODELS["2nn"] = "two_nn"

@@ -19,11 +19,11 @@ from pathlib import Path
 
 from tff_fl import durable
 
-from .baseline import Baseline, all_baselines
-from .command import run_command
-from .comparison import Experiment, as_code, draw, markdown_table
-from .options import Options
-from .recorded import BYTES, Run, find_runs
+from .cli.command import run_command
+from .cli.options import Options
+from .reports.baseline import Baseline, all_baselines
+from .reports.comparison import Experiment, as_code, draw, markdown_table
+from .reports.recorded import BYTES, Run, find_runs
 
 ROOT = Path(__file__).parents[1]
 _OF_ONE_MACHINE = ("--data=", "--output_dir=", "--ray_address=")

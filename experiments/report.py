@@ -15,11 +15,11 @@ from pathlib import Path
 
 from tff_fl import durable
 
-from .baseline import baseline_of
-from .command import run_command
-from .comparison import Experiment, as_code, draw, group_by_seed, markdown_table
-from .options import Flag, Options
-from .recorded import Run, default_metric, find_runs, higher_is_better
+from .cli.command import run_command
+from .cli.options import Flag, Options
+from .reports.baseline import baseline_of
+from .reports.comparison import Experiment, as_code, draw, group_by_seed, markdown_table
+from .reports.recorded import Run, default_metric, find_runs, higher_is_better
 
 _MEASURE = [
     Flag("metric", str, None, "A column of metrics.csv. By default test_accuracy, or test_loss."),

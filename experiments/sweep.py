@@ -25,10 +25,11 @@ import pandas as pd
 from tff_fl import durable
 from tff_fl.csv_files import write_table
 
-from . import grid, shrinking, sweep_runs, trainer, user_code
-from .command import run_command
-from .options import Flag, Groups, Options
-from .recorded import Run, default_metric, higher_is_better, read_run
+from .cli import grid, sweep_runs, user_code
+from .cli.command import run_command
+from .cli.options import Flag, Groups, Options
+from .reports.recorded import Run, default_metric, higher_is_better, read_run
+from .tasks import shrinking, trainer
 
 _BINARIES = ("emnist", "timeseries")
 _CHOOSING = "a choice, so no --nochoose"

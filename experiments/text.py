@@ -16,11 +16,11 @@ import tff_fl
 from tff_fl import durable
 from tff_fl.csv_files import write_table
 
-from . import optimizer_flags, run_flags
-from .command import run_command, start_tensorflow
-from .derived_files import DerivedFiles
-from .options import Flag, Options, with_defaults
-from .trainer import load_data, settle_data
+from .cli import optimizer_flags, run_flags
+from .cli.command import run_command, start_tensorflow
+from .cli.options import Flag, Options, with_defaults
+from .tasks.derived_files import DerivedFiles
+from .tasks.trainer import load_data, settle_data
 
 if TYPE_CHECKING:
     from tff_fl.data import SpeechData

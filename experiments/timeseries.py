@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import tff_fl
 from tff_fl.csv_files import write_table
 
-from . import shrinking, trainer, user_code
-from .command import run_command, start_tensorflow
-from .options import Flag, Options, with_defaults
+from .cli import user_code
+from .cli.command import run_command, start_tensorflow
+from .cli.options import Flag, Options, with_defaults
+from .tasks import shrinking, trainer
 
 if TYPE_CHECKING:
     from tff_fl.data import SeriesData
@@ -54,7 +55,7 @@ def train(options: Options) -> None:
     options.refuse_unused()
 
     start_tensorflow()
-    from .forecasts import Forecasts, persistence_loss
+    from .tasks.forecasts import Forecasts, persistence_loss
 
     with the_trainer.runtime:
         seed = options.take("seed")

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ..command import start_tensorflow
+from ..cli.command import start_tensorflow
 from . import workload
 from .contender import Contender
 

@@ -6,12 +6,12 @@ import pytest
 
 import tff_fl
 from experiments import emnist, publish
-from experiments.algorithm_flags import Algorithm
-from experiments.baseline import all_baselines
-from experiments.classifier import classifier_fn
-from experiments.options import Options
-from experiments.recorded import BYTES, read_run
-from experiments.shrinking import read_shrinking
+from experiments.cli.algorithm_flags import Algorithm
+from experiments.cli.options import Options
+from experiments.reports.baseline import all_baselines
+from experiments.reports.recorded import BYTES, read_run
+from experiments.tasks.classifier import classifier_fn
+from experiments.tasks.shrinking import read_shrinking
 from tests.experiments.written_runs import flags_of, read_csv, write_run
 
 RESULTS, DOCS = publish.ROOT / "experiments" / "results", publish.ROOT / "docs"

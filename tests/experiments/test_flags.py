@@ -2,8 +2,9 @@ import re
 
 import pytest
 
-from experiments import emnist, run_flags
-from experiments.options import Flag, Options
+from experiments import emnist
+from experiments.cli import run_flags
+from experiments.cli.options import Flag, Options
 from tests.experiments.binaries import OWN, ROOT, refusal, start
 
 BINARIES = [

@@ -3,8 +3,8 @@ import pytest
 import tensorflow as tf
 
 from experiments import emnist
-from experiments.options import Options
-from experiments.shrinking import read_shrinking
+from experiments.cli.options import Options
+from experiments.tasks.shrinking import read_shrinking
 from tests.slicing.proof import L, stack
 
 

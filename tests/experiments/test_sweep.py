@@ -3,8 +3,9 @@ import shutil
 import numpy as np
 import pytest
 
-from experiments import emnist, grid, report, sweep
-from experiments.options import Options
+from experiments import emnist, report, sweep
+from experiments.cli import grid
+from experiments.cli.options import Options
 from tests.experiments.binaries import ROOT, refusal
 from tests.experiments.written_runs import read_csv, table_in
 

@@ -3,7 +3,7 @@
 import csv
 import json
 
-from experiments.baseline import all_baselines
+from experiments.reports.baseline import all_baselines
 
 
 def write_run(folder, accuracies, *, flags=None, every=1, total=None, examples=100):

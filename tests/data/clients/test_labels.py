@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from experiments import command
+from experiments.cli import command
 from tff_fl import data
 
 GENERATOR = np.random.default_rng(0)

@@ -12,7 +12,7 @@ from absl import flags
 
 from .first_flags import FIRST_FLAGS
 
-_BASELINES = Path(__file__).with_name("baselines")
+BASELINES = Path(__file__).parents[1] / "baselines"
 
 
 class Flag(NamedTuple):
@@ -117,9 +117,9 @@ def _flag_file(name: str) -> Path:
     """The user's file, or else the packaged baseline of that name."""
     path = Path(name).expanduser()
     if not path.exists() and path.parent.parts[-1:] in ((), ("baselines",)):
-        path = _BASELINES / path.name
+        path = BASELINES / path.name
     if not name or not path.exists():
-        known = ", ".join(sorted(baseline.name for baseline in _BASELINES.glob("*.flags")))
+        known = ", ".join(sorted(baseline.name for baseline in BASELINES.glob("*.flags")))
         raise FileNotFoundError(
             f"--flagfile={name} does not exist. Give a path, or one of {known}."
         )

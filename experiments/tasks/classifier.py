@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .user_code import output_shape_of
+from ..cli.user_code import output_shape_of
 
 if TYPE_CHECKING:
     from tff_fl.data import FederatedData

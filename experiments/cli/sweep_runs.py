@@ -15,7 +15,7 @@ _RETRIES = 3
 
 
 def binary_named(name: str) -> ModuleType:
-    return importlib.import_module(f".{name}", __package__)
+    return importlib.import_module(f"..{name}", __package__)
 
 
 def in_turn(binary: str, commands: Sequence[list[str]]) -> Outcomes:

@@ -4,8 +4,8 @@ from typing import Any
 
 from tff_fl import behaviour
 
+from ..cli.run_flags import DIGEST_WITH_SEED_0
 from .recorded import INCIDENTAL, Run
-from .run_flags import DIGEST_WITH_SEED_0
 
 
 def settings_of(run: Run) -> dict[str, str]:

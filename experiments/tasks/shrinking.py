@@ -7,8 +7,8 @@ import numpy as np
 
 import tff_fl
 
-from .algorithm_flags import parse_keep
-from .options import Flag, Options
+from ..cli.algorithm_flags import parse_keep
+from ..cli.options import Flag, Options
 
 FLAG = Flag("shrink_model", str, None, "Narrows the model itself, as --keep does.", brief=False)
 Factory = Callable[[], Any]

@@ -5,11 +5,11 @@ import functools
 import re
 from pathlib import Path
 
-from . import emnist, shrinking, trainer
-from .options import Options
+from .. import emnist
+from ..cli.options import BASELINES, Options
+from ..tasks import shrinking, trainer
 from .recorded import INCIDENTAL, Run, parse_flags
 
-FOLDER = Path(__file__).with_name("baselines")
 # A data set is known by its training examples. FEMNIST is LEAF's, or TFF's own file.
 _TRAINING_EXAMPLES = {"MNIST": (60_000,), "FEMNIST": (730_125, 671_585)}
 
@@ -61,7 +61,7 @@ def all_baselines() -> list[Baseline]:
     def numbers_in_order(path: Path) -> list[str]:
         return [part.zfill(9) for part in re.split(r"(\d+)", path.stem)]
 
-    return [read_baseline(path) for path in sorted(FOLDER.glob("*.flags"), key=numbers_in_order)]
+    return [read_baseline(path) for path in sorted(BASELINES.glob("*.flags"), key=numbers_in_order)]
 
 
 def read_baseline(path: Path) -> Baseline:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import tff_fl
 
-from . import aggregation_flags, algorithm_flags, optimizer_flags, run_flags
+from ..cli import aggregation_flags, algorithm_flags, optimizer_flags, run_flags
+from ..cli.options import Options
 from .derived_files import DerivedFiles
-from .options import Options
 
 if TYPE_CHECKING:
     from tff_fl.data import FederatedData

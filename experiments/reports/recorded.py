@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from .run_flags import WHERE
+from ..cli.run_flags import WHERE
 
 BYTES = ["bytes_down", "bytes_up"]
 # Runs that differ only in these flags are repeats of one experiment.

@@ -1,0 +1,1 @@
+"""From a command line to settings: the flags, their specs, and the grid of a sweep."""
