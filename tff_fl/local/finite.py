@@ -7,12 +7,12 @@ import tensorflow as tf
 
 def all_finite(values: Any) -> tf.Tensor:
     """Also false for values so large that the server would overflow in squaring them."""
-    return tf.math.is_finite(half_squares(values))
+    return tf.math.is_finite(norm_of(values))
 
 
-def half_squares(values: Any) -> tf.Tensor:
+def norm_of(values: Any) -> tf.Tensor:
     halves = [tf.nn.l2_loss(tf.cast(value, tf.float32)) for value in tf.nest.flatten(values)]
-    return tf.add_n(halves or [tf.zeros([])])
+    return tf.sqrt(tf.add_n(halves or [tf.zeros([])])) * 2**0.5
 
 
 def zeros_unless(condition: tf.Tensor, values: Any) -> Any:

@@ -41,8 +41,8 @@ class Measures:
                     full_name = f"{output}_{name}" if several else name
                     self._compared[full_name] = _Measure(make, metric, at)
         names = [f"{name}_loss" for name in objective.names] if len(objective.losses) > 1 else []
-        self._loss = _new(tf.keras.metrics.Mean)
-        self._head_losses = {name: _new(tf.keras.metrics.Mean) for name in names}
+        mean = functools.partial(tf.keras.metrics.Mean, dtype=tf.float32)
+        self._loss, self._head_losses = _new(mean), {name: _new(mean) for name in names}
         self._counters = {n: _new(make) for n, make in _COUNTERS.items() if n not in self._compared}
 
     def update(self, batch: Batch, outputs: Any, losses: Sequence[Any], total: tf.Tensor) -> None:
@@ -60,12 +60,13 @@ class Measures:
             metric.update_state(**arguments)
             self._specs[name] = tf.nest.map_structure(tf.type_spec_from_value, arguments)
         size = batch.size
-        self._loss.metric.update_state(total, size)
+        _add_to_mean(self._loss.metric, total, size)
         for measure, value in zip(self._head_losses.values(), losses, strict=False):
             if value is not None:
-                measure.metric.update_state(value, size)
-        for counter in self._counters.values():
-            counter.metric.update_state(y_true=tf.range(size))
+                _add_to_mean(measure.metric, value, size)
+        for name, counter in self._counters.items():
+            count = size if name == "num_examples" else 1
+            counter.metric.total.assign_add(tf.cast(count, tf.int64), read_value=False)
 
     def variables(self) -> collections.OrderedDict[str, list[tf.Variable]]:
         """Complete only after an update, at which some metrics make theirs."""
@@ -87,6 +88,16 @@ class Measures:
             for metric in private_api.metrics_of_layers(self._model)
         }
         return of_layers | compared | {"loss": self._loss} | self._head_losses | self._counters
+
+
+def _add_to_mean(mean: tf.keras.metrics.Mean, loss: tf.Tensor, examples: tf.Tensor) -> None:
+    """`mean.update_state(loss, examples)`, in fewer ops: they count in a small model's step."""
+    loss, weight = tf.cast(loss, tf.float32), tf.cast(examples, tf.float32)
+    if loss.shape.rank != 0:
+        mean.update_state(loss, weight)
+        return
+    mean.total.assign_add(loss * weight, read_value=False)
+    mean.count.assign_add(weight, read_value=False)
 
 
 def _new(make: MetricFn) -> _Measure:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl.local.finite import all_finite, chosen, zeros_unless
+from tff_fl.local.finite import all_finite, chosen, norm_of, zeros_unless
 from tff_fl.local.model_spec import Delta
 from tff_fl.local.optimizers import ClientOptimizer
 from tff_fl.rounds.aggregation import Aggregation
@@ -107,11 +107,13 @@ class ClientUpdate:
         self.aggregation.require_fit(self.rules, visit.messages, update.weight is not weight)
         states, metrics = visit.states(), visit.model.metrics()
 
-        results = [trained, statistics, metrics["loss"], visit.messages, states]
-        results += [] if update is given else [update.delta, update.weight]
-        usable = (visit.work.examples > 0) & (update.weight >= 0) & all_finite(results)
-        delta, weight, metrics, messages = zeros_unless(
-            usable, (Delta(update.delta, statistics), update.weight, metrics, visit.messages)
+        norm = norm_of(update.delta)
+        others = [statistics, metrics["loss"], visit.messages, states, update.weight]
+        others += [] if update is given else trained  # A rule could hide that training diverged.
+        usable = (visit.work.examples > 0) & (update.weight >= 0)
+        usable &= tf.math.is_finite(norm) & all_finite(others)
+        delta, weight, norm, metrics, messages = zeros_unless(
+            usable, (Delta(update.delta, statistics), update.weight, norm, metrics, visit.messages)
         )
 
         if self.aggregation.is_padded:
@@ -127,7 +129,7 @@ class ClientUpdate:
             size_in_bytes((received, visit.downloads)),
             bytes_up,
             tf.cast(~usable, tf.int64),
-            UpdateSize.of(delta.trainable, visit.id),
+            UpdateSize(norm, visit.id),
         )
         total_loss, examples = metrics["loss"]
         return ClientResult(

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tff_fl.local.finite import half_squares
 from tff_fl.local.model_spec import Delta, ModelWeights
 
 
@@ -27,10 +26,6 @@ class Upload(NamedTuple):
 class UpdateSize(NamedTuple):
     norm: tf.Tensor  # Over the trainable weights.
     client: tf.Tensor
-
-    @classmethod
-    def of(cls, changes: list[tf.Tensor], client_id: tf.Tensor) -> "UpdateSize":
-        return cls(tf.sqrt(half_squares(changes)) * 2**0.5, client_id)
 
 
 class Report(NamedTuple):

@@ -15,6 +15,7 @@ from tff_fl.algorithms.gossip.mixing import checked_matrix, spectral_gap
 from tff_fl.algorithms.gossip.node_training import Node, NodeInput, train_node
 from tff_fl.algorithms.gossip.node_weights import first_weights, mixed, repeated
 from tff_fl.local.client_model import ClientModel
+from tff_fl.local.finite import norm_of
 from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
 from tff_fl.local.optimizers import ClientOptimizer, Optimizer, Schedule
 from tff_fl.rounds import routing, server
@@ -147,7 +148,7 @@ def _build_train(
         changes = list(map(tf.subtract, node.weights.trainable, received.weights.trainable))
         dropped = tf.cast(~usable, tf.int64)
         return (received.row, node), Report(
-            metrics, down, up, dropped, UpdateSize.of(changes, client.id)
+            metrics, down, up, dropped, UpdateSize(norm_of(changes), client.id)
         )
 
     return train
