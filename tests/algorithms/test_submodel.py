@@ -8,17 +8,11 @@ import tensorflow_federated as tff
 import tff_fl
 from tests.algorithms import problems as p
 from tests.algorithms.problems import layers, sgd
+from tests.rules.numpy_rounds import places
 
 SIZES = {3: 5, 7: 11, 20: 2}
 KEEP = {"first": 3, "second": 2}
 POWERS = {"none": 0, "sqrt": 0.5, "linear": 1}
-
-
-def places(indices):
-    """Where each weight of the narrow `mlp` lies in the full one."""
-    first = np.asarray(indices.get("first", range(8)))
-    second = np.asarray(indices.get("second", range(6)))
-    return [np.s_[:, first], first, np.ix_(first, second), second, second, np.s_[:]]
 
 
 def numpy_round(weights, round_number, keep_of, average="holders", rescale="sqrt", clip=np.inf):
@@ -160,6 +154,31 @@ def test_the_public_parts_compose_into_the_builders_round_and_count_true_bytes(s
     assert [w.shape for w in slices[0].weights.trainable] == [w.shape for w in p.mlp(3, 2).weights]
     assert len({tuple(received.indices["first"]) for received in slices}) == 3
     assert "[5,8]" not in str(client_update.type_signature), "no full-size tensor at a client"
+
+
+def test_the_builders_round_is_its_public_parts_to_the_last_bit(local):
+    shape = {"keep": [KEEP, 1.0]}
+    client = {"client_optimizer": sgd(0.1), "rules": [tff_fl.rules.Proximal(0.3)]}
+    server = {"server_optimizer": sgd(0.5, 0.9), "server_schedule": lambda number: 1 / number}
+    process = tff_fl.build_submodel_fed_avg(p.mlp_fn, **shape, **client, **server)
+    select = tff_fl.build_select(p.mlp_fn, **shape)
+    client_update = tff_fl.build_client_update(p.mlp_fn, **shape, **client)
+    sparse_mean = tff_fl.build_sparse_mean(p.mlp_fn, **shape)
+    server_update = tff_fl.build_server_update(p.mlp_fn, **server)
+    initialize = tff_fl.rounds.build_initialize(p.mlp_fn, server_optimizer=sgd(0.5, 0.9))
+    cohort_type = tff.FederatedType(tff_fl.rounds.client_type(p.SPEC), tff.CLIENTS)
+
+    @tff.federated_computation(initialize.type_signature.result, cohort_type)
+    def own_round(state, clients):
+        slices = select(state.global_model_weights, state.next_round, clients.id)
+        outputs = client_update(slices, clients)
+        return tff.learning.templates.LearningProcessOutput(
+            server_update(state, sparse_mean(outputs.update)),
+            tff_fl.rounds.round_metrics(p.mlp_fn, outputs.report),
+        )
+
+    own = tff_fl.rounds.learning_process(initialize, own_round, tff_fl.ProcessInfo("own", p.mlp_fn))
+    p.assert_identical(p.train(own, p.cohort(SIZES), 2), p.train(process, p.cohort(SIZES), 2))
 
 
 def test_the_tutorials_set_up_trains_with_a_410_unit_submodel_fn(stock):

@@ -1,5 +1,7 @@
 """FedAvg (McMahan et al. 2017), with the server optimizers of FedOpt (Reddi et al. 2021)."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from tff_fl.local.model_spec import ModelFn, ModelSpec

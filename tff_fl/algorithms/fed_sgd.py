@@ -1,5 +1,7 @@
 """FedSGD (McMahan et al. 2017): clients send gradients, and only the server steps."""
 
+from __future__ import annotations
+
 import tensorflow as tf
 import tensorflow_federated as tff
 

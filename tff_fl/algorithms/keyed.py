@@ -3,6 +3,8 @@
 After Federated Select (Charles et al. 2022), with keys that come from the data.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from tff_fl.local.model_spec import ModelFn, ModelSpec

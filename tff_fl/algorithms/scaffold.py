@@ -1,5 +1,7 @@
 """Short forms of FedAvg with the rule `Scaffold`, whose state names the server's variate."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -49,7 +51,7 @@ def build_scaffold(
     client_schedule: Schedule | None = None,
     server_schedule: Schedule | None = None,
     seed: int = 0,
-) -> "ScaffoldProcess":
+) -> ScaffoldProcess:
     """Builds SCAFFOLD: `build_fed_avg` with `rules=[Scaffold()]` and uniform weights.
 
     Client i trains from the server's weights x to y_i, stepping with g - c_i + c in place of each
@@ -97,10 +99,10 @@ def build_scaffold_round(
     return _with_named_variate(_round(optimizer, server, client_weighting, population))
 
 
-class ScaffoldProcess(StatefulProcess):
+class ScaffoldProcess(StatefulProcess[ScaffoldState]):
     def client_variates(self, state: ScaffoldState, ids: Iterable[int]) -> list[list[np.ndarray]]:
         """The c_i with which these clients would begin `state`'s next round."""
-        return [states[_RULE.name] for states in self.client_states(state, ids)]
+        return self._states.read(state, ids)
 
 
 def _round(optimizer: ClientOptimizer, server: Server, weighting: str, population: int) -> Round:

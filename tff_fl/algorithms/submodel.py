@@ -4,6 +4,8 @@ After Federated Select (Charles et al. 2022), Federated Dropout (Caldas et al. 2
 (Diao et al. 2021). `submodel_parts` offers the four steps of its round one by one.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from tff_fl.evaluation.widths import Widths

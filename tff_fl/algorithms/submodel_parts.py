@@ -4,6 +4,8 @@ They are the very computations that `build_submodel_fed_avg` calls in turn. With
 `submodel_fn`, clients hold the whole model, as in `build_fed_avg`.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

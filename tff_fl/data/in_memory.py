@@ -1,9 +1,12 @@
 """Clients from arrays and from TFF's ClientData."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 
 from tff_fl.data.checks import first_line, listed, refuse_given
 from tff_fl.data.clients.dealing import Dealing, deal
@@ -12,16 +15,19 @@ from tff_fl.data.clients.labels import check_indices, encode_labels
 from tff_fl.data.clients.names import as_array
 from tff_fl.data.clients.pool import Pool
 
+if TYPE_CHECKING:
+    import tensorflow_federated as tff
+
 _TASKS = ("classification", "regression", "tokens")
 _USUAL_KEYS = {"x_key": ("x", "pixels", "image"), "y_key": ("y", "label")}
 
 
 def from_arrays(
-    x: Any,
-    y: Any,
-    clients: Any = None,
+    x: npt.ArrayLike,
+    y: npt.ArrayLike,
+    clients: npt.ArrayLike | None = None,
     *,
-    is_test: Any = None,
+    is_test: npt.ArrayLike | None = None,
     task: str = "classification",
     class_names: Sequence[str] | None = None,
     partition: str | None = None,
@@ -73,8 +79,8 @@ def from_arrays(
 
 
 def from_client_data(
-    train: Any,
-    test: Any = None,
+    train: tff.simulation.datasets.ClientData,
+    test: tff.simulation.datasets.ClientData | None = None,
     *,
     x_key: str | None = None,
     y_key: str | None = None,

@@ -3,6 +3,8 @@
 What clients record while they train describes their narrow models, and fits no other width.
 """
 
+from __future__ import annotations
+
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -30,7 +32,7 @@ class _Pass(NamedTuple):
     run: tff.Computation | None
 
 
-_PASSES: "weakref.WeakKeyDictionary[ModelFn, _Pass]" = weakref.WeakKeyDictionary()
+_PASSES: weakref.WeakKeyDictionary[ModelFn, _Pass] = weakref.WeakKeyDictionary()
 
 
 def recompute_batch_norm(

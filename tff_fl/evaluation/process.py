@@ -1,5 +1,7 @@
 """Federated evaluation, pooled and client by client."""
 
+from __future__ import annotations
+
 import collections
 from typing import Any, NamedTuple
 

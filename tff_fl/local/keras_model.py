@@ -1,5 +1,7 @@
 """A `tff.learning` model that computes what Keras's `fit` and `evaluate` do."""
 
+from __future__ import annotations
+
 import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +14,7 @@ import tensorflow_federated as tff
 from tff_fl import private_api
 from tff_fl.local.measures import Measures, MetricFn
 from tff_fl.local.objective import Batch, Objective
+from tff_fl.nests import Specs
 
 Loss: TypeAlias = tf.keras.losses.Loss
 Metrics = Sequence[tf.keras.metrics.Metric | MetricFn]
@@ -20,7 +23,7 @@ Metrics = Sequence[tf.keras.metrics.Metric | MetricFn]
 def from_keras_model(
     keras_model: tf.keras.Model,
     loss: Loss | Sequence[Loss] | Mapping[str, Loss],
-    input_spec: Any,
+    input_spec: Specs | tff.Type,
     loss_weights: Sequence[float] | Mapping[str, float] | None = None,
     metrics: Metrics | Mapping[str, Metrics] | None = None,
 ) -> tff.learning.models.VariableModel:

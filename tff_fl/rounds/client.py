@@ -4,8 +4,10 @@ import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_fl.nests import Specs
 from tff_fl.rounds.tracing import type_of
 
 MAX_ID = np.iinfo(np.int32).max - 1  # `federated_select` needs an int32 bound above every id.
@@ -21,7 +23,7 @@ class Client(_Fields):
 
     __slots__ = ()
 
-    def __new__(cls, id: Any, data: Any) -> "Client":
+    def __new__(cls, id: int | np.integer | tf.Tensor, data: tf.data.Dataset) -> "Client":
         # TFF also builds this class around types and traced tensors, which pass through.
         if isinstance(id, np.ndarray) and id.ndim == 0:
             id = id.item()
@@ -35,7 +37,7 @@ class Client(_Fields):
         return super().__new__(cls, id, data)
 
 
-def client_type(input_spec: Any) -> tff.Type:
+def client_type(input_spec: Specs) -> tff.Type:
     """The type of a `Client` whose batches have this spec: `<id=int32, data=batch*>`."""
     fields = [("id", np.int32), ("data", tff.SequenceType(type_of(input_spec)))]
     return tff.types.StructWithPythonType(fields, Client)

@@ -1,5 +1,7 @@
 """From clients' reports to the metrics that a round returns."""
 
+from __future__ import annotations
+
 import collections
 import functools
 from typing import Any

@@ -1,20 +1,25 @@
 """Puts a round and a first state together as a process."""
 
+from __future__ import annotations
+
 import collections
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_fl.local.model_spec import ModelWeights
+from tff_fl.nests import Tensors
 from tff_fl.rounds.client import Client
 from tff_fl.rounds.ensemble import Ensemble
 from tff_fl.rounds.info import ProcessInfo
 from tff_fl.rounds.tracing import plain_computation
 from tff_fl.stores.index import mark_of
 from tff_fl.stores.store import Store
+
+State = TypeVar("State")
 
 
 def learning_process(
@@ -65,7 +70,7 @@ def weight_accessors(
     return get_weights, set_weights
 
 
-class StatefulProcess:
+class StatefulProcess(Generic[State]):
     """What a builder returns when a rule keeps state on clients.
 
     It has the methods of a `LearningProcess`, in Python around a TFF round that also takes and
@@ -88,14 +93,14 @@ class StatefulProcess:
     def store(self, store: Store) -> None:
         self._states.choose(store)
 
-    def initialize(self) -> Any:
+    def initialize(self) -> State:
         """The state before round 1. Leaves the store as it is, so it is safe before resuming."""
         state = self._pure.initialize()
         mark = mark_of(tf.nest.flatten(state), self._states.settings)
         return state._replace(store_mark=np.int64(mark))
 
     def next(
-        self, state: Any, clients: Sequence[Client]
+        self, state: State, clients: Sequence[Client]
     ) -> tff.learning.templates.LearningProcessOutput:
         """One round. If it fails, the store still serves `state`."""
         clients = list(map(_as_client, clients))
@@ -111,7 +116,7 @@ class StatefulProcess:
         new = new._replace(store_mark=np.int64(mark))
         return tff.learning.templates.LearningProcessOutput(new, metrics)
 
-    def client_states(self, state: Any, ids: Iterable[int]) -> list[dict[str, Any]]:
+    def client_states(self, state: State, ids: Iterable[int]) -> list[dict[str, Tensors]]:
         """What each of these clients would begin `state`'s next round with, by rule."""
         return list(map(self._states.by_rule, self._states.read(state, ids)))
 

@@ -1,12 +1,15 @@
 """The base class of a method: hooks into a client's training and the server's step."""
 
+from __future__ import annotations
+
 import dataclasses
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from tff_fl.local.objective import Batch
+from tff_fl.nests import Tensors
 
 if TYPE_CHECKING:
     from tff_fl.rounds.rule_client import RuleClient
@@ -52,40 +55,40 @@ class Rule:
         """What its metrics and its state are filed under: the class's name in snake case."""
         return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
 
-    def client_state(self, weights: Weights) -> Any:
+    def client_state(self, weights: Weights) -> Tensors:
         """The tensors that each client starts with, and then keeps as `client.state`."""
         return ()
 
-    def server_state(self, weights: Weights) -> Any:
+    def server_state(self, weights: Weights) -> Tensors:
         """The tensors that the server starts with, and then keeps as `server.state`."""
         return ()
 
-    def begin(self, client: "RuleClient") -> None:
+    def begin(self, client: RuleClient) -> None:
         """Runs before a client's first step."""
 
-    def batch(self, client: "RuleClient", batch: Batch) -> Batch:
+    def batch(self, client: RuleClient, batch: Batch) -> Batch:
         """The batch to train on."""
         return batch
 
-    def loss(self, client: "RuleClient", outputs: Any, loss: tf.Tensor) -> tf.Tensor:
+    def loss(self, client: RuleClient, outputs: Tensors, loss: tf.Tensor) -> tf.Tensor:
         """The loss to minimise. The model's regularizers and `add_loss` terms are added to it."""
         return loss
 
-    def gradients(self, client: "RuleClient", gradients: Weights) -> Weights:
+    def gradients(self, client: RuleClient, gradients: Weights) -> Weights:
         """The gradients for the client's optimizer, as dense tensors."""
         return gradients
 
-    def after_step(self, client: "RuleClient") -> None:
+    def after_step(self, client: RuleClient) -> None:
         """Runs after the client's optimizer has stepped."""
 
-    def update(self, client: "RuleClient", update: Update) -> Update:
+    def update(self, client: RuleClient, update: Update) -> Update:
         """What the client sends after its last step."""
         return update
 
-    def mean(self, server: "RuleServer", mean: Weights) -> Weights:
+    def mean(self, server: RuleServer, mean: Weights) -> Weights:
         """The cohort's combined update, along which the server's optimizer steps."""
         return mean
 
-    def personal_weights(self, client: "RuleClient", weights: Weights) -> Weights:
+    def personal_weights(self, client: RuleClient, weights: Weights) -> Weights:
         """The weights with which a client is evaluated on its own test data."""
         return weights

@@ -1,5 +1,7 @@
 """A client, as a rule's hooks see it."""
 
+from __future__ import annotations
+
 import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -9,6 +11,7 @@ import tensorflow as tf
 from tff_fl import seeds
 from tff_fl.local.client_model import fold
 from tff_fl.local.objective import Batch
+from tff_fl.nests import Tensors
 from tff_fl.rounds.rule import Weights
 from tff_fl.rounds.rule_chain import Link
 from tff_fl.slicing.keep import Keep
@@ -34,7 +37,7 @@ class RuleClient:
       carry: Tensors that last from `begin` through the steps to `update`. Set it in `begin`.
     """
 
-    def __init__(self, visit: "Visit", link: Link, state: Any, server_state: Any) -> None:
+    def __init__(self, visit: Visit, link: Link, state: Any, server_state: Any) -> None:
         self.id: tf.Tensor = visit.id
         self.round: tf.Tensor = visit.round
         self.tier: int = visit.tier
@@ -102,12 +105,12 @@ class RuleClient:
 
     def predict(
         self,
-        x: Any,
+        x: Tensors,
         weights: Weights | None = None,
         *,
         training: bool = True,
         keep: Keep | None = None,
-    ) -> Any:
+    ) -> Tensors:
         """Runs the model again, leaving its statistics and the step's dropout masks as they are.
 
         Gradients flow into `weights`, by default the client's variables. With `keep`, which is
@@ -117,7 +120,7 @@ class RuleClient:
             weights = self._link.alike("The list of weights", list(weights), self.received)
         return self._visit.predict(x, weights, training, keep)
 
-    def loss(self, outputs: Any, batch: Batch | None = None) -> tf.Tensor:
+    def loss(self, outputs: Tensors, batch: Batch | None = None) -> tf.Tensor:
         """The model's own loss for these outputs, on the step's batch unless another is given."""
         if batch is None:
             batch, outputs = self.batch, self._visit.with_masks(outputs)
@@ -138,7 +141,7 @@ class RuleClient:
         weights = self._link.alike("The list of weights", list(weights), self.received)
         return self._visit.train_aside(weights, gradients)
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Tensors) -> None:
         """Sends tensors, which the server sums over the cohort into `server.messages`."""
         if self._visit.batch is not None or self._link.name in self._visit.messages:
             raise ValueError(

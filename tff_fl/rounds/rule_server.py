@@ -1,5 +1,7 @@
 """The server, as a rule's `mean` hook sees it, and the computation that calls those hooks."""
 
+from __future__ import annotations
+
 import collections
 import zlib
 from typing import Any

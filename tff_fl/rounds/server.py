@@ -1,5 +1,7 @@
 """The server's state and its step."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 

@@ -19,7 +19,9 @@ _TABLE_KEYS = (tf.string, tf.int64, tf.int32)
 _TABLE_VALUES = (*_TABLE_KEYS, tf.float32, tf.float64, tf.bool)
 
 
-def local_computation(*types: Any) -> Callable[[Callable[..., Any]], tff.Computation]:
+def local_computation(
+    *types: tff.Type | type | tuple[Any, ...] | dict[str, Any],
+) -> Callable[[Callable[..., Any]], tff.Computation]:
     """Like `tff.tensorflow.computation`, but the function means what it would in `tf.function`.
 
     TFF traces under a TensorFlow 1 graph, where `==` on tensors is plain False, reads need not

@@ -1,13 +1,17 @@
 """A submodel plan: how many units of each group a client keeps, and all that follows from it."""
 
+from __future__ import annotations
+
 import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
+from tff_fl.nests import Array
 from tff_fl.slicing import axes, blocks, rescaling
 from tff_fl.slicing.indexing import Cut
 from tff_fl.slicing.keep import Keep, kept_counts
@@ -15,7 +19,7 @@ from tff_fl.slicing.layout import Layout
 from tff_fl.slicing.selection import Selection, SelectionContext, as_index_vector, select
 
 
-def plan_submodel(keras_model: tf.keras.Model, keep: Keep) -> "SubmodelPlan":
+def plan_submodel(keras_model: tf.keras.Model, keep: Keep) -> SubmodelPlan:
     """Finds the weight axes of a model that must be cut together, and how far to cut each.
 
     Args:
@@ -56,7 +60,7 @@ class SubmodelPlan:
         round: int | tf.Tensor = 1,
         client_id: int | tf.Tensor = 0,
         selection: Selection = "random",
-        weights: Sequence[Any] | None = None,
+        weights: Sequence[Array] | None = None,
     ) -> dict[str, tf.Tensor]:
         """An int32 vector of kept units for each group, eagerly or in a graph.
 
@@ -80,7 +84,9 @@ class SubmodelPlan:
         )
         return select(selection, context, self._layout)
 
-    def gather(self, weights: Sequence[Any], indices: Mapping[str, Any]) -> list[Any]:
+    def gather(
+        self, weights: Sequence[Array | None], indices: Mapping[str, npt.ArrayLike]
+    ) -> list[tf.Tensor | None]:
         """The narrow weights, as tensors. An entry that is None stays None."""
         cut = self._cut(indices)
         tensors = self._tensors(weights, self._layout.shapes)
@@ -89,7 +95,9 @@ class SubmodelPlan:
             for tensor, weight in zip(tensors, self._layout.weights, strict=True)
         ]
 
-    def scatter(self, narrow_weights: Sequence[Any], indices: Mapping[str, Any]) -> list[Any]:
+    def scatter(
+        self, narrow_weights: Sequence[Array | None], indices: Mapping[str, npt.ArrayLike]
+    ) -> list[tf.Tensor | None]:
         """Full-size tensors, zero outside the kept units. An entry that is None stays None."""
         cut = self._cut(indices)
         tensors = self._tensors(narrow_weights, list(map(cut.narrow_shape, self._layout.weights)))
@@ -98,7 +106,7 @@ class SubmodelPlan:
             for tensor, weight in zip(tensors, self._layout.weights, strict=True)
         ]
 
-    def held(self, indices: Mapping[str, Any]) -> list[tf.Tensor]:
+    def held(self, indices: Mapping[str, npt.ArrayLike]) -> list[tf.Tensor]:
         """Per weight, a bool mask of the kept entries, in the smallest shape that broadcasts."""
         return list(map(self._cut(indices).held, self._layout.weights))
 
@@ -117,18 +125,21 @@ class SubmodelPlan:
         return narrow_model
 
     def export(
-        self, weights: Sequence[Any], indices: Mapping[str, Any], rescale: str = "sqrt"
+        self,
+        weights: Sequence[Array | None],
+        indices: Mapping[str, npt.ArrayLike],
+        rescale: str = "sqrt",
     ) -> tf.keras.Model:
         """A plain Keras model of the kept units, with the factors folded into its kernels."""
         if any(weight is None for weight in weights):
             raise ValueError("export needs every weight of the full model, and one is None.")
         narrow = self.gather(weights, indices)
-        counts = self._layout.counts({group: len(units) for group, units in indices.items()})
+        counts = self._layout.counts({group: np.size(units) for group, units in indices.items()})
         if 0 in counts.values():
             raise ValueError("export needs at least one unit in every group of indices.")
-        narrow = rescaling.folded(self._layout, counts, narrow, rescale)
+        folded = rescaling.folded(self._layout, counts, narrow, rescale)
         model = self._layout.build(counts)
-        model.set_weights(narrow)
+        model.set_weights(folded)
         return model
 
     def ensemble_factors(self, rescale: str = "sqrt") -> list[np.ndarray]:

@@ -3,6 +3,8 @@
 TFF has no message from client to client, so the server holds the nodes' models and routes them.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Any, NamedTuple
 

@@ -1,10 +1,11 @@
 """One rule per layer type: a function from a layer and its call to the axes of its output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from tff_fl.slicing.axes import Axis
 from tff_fl.slicing.layer_call import CannotFollow, LayerCall
 from tff_fl.slicing.recipes import Layer, keras_class_name
 from tff_fl.slicing.rules import (
@@ -23,7 +24,12 @@ for _family in (attention, elementwise, kernels, merging, normalization, recurre
     _RULES.update(_family.RULES)
 
 
-def register_layer_rule(layer_class: type, rule: Callable[[Any, LayerCall], Any]) -> None:
+def register_layer_rule(
+    layer_class: type[tf.keras.layers.Layer],
+    rule: Callable[
+        [tf.keras.layers.Layer, LayerCall], Sequence[Axis | None] | Sequence[Sequence[Axis | None]]
+    ],
+) -> None:
     """Teaches `plan_submodel` to cut layers of exactly this class, replacing any earlier rule.
 
     `rule(layer, call)` describes the layer's weights through `call`, a `LayerCall`, and returns
