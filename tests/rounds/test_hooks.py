@@ -9,6 +9,7 @@ import tensorflow_federated as tff
 
 import tff_fl
 from tests.algorithms import problems as p
+from tests.algorithms import test_keyed as keyed
 from tests.algorithms.problems import layers, sgd
 from tests.rules.numpy_rounds import places
 
@@ -268,6 +269,23 @@ def test_draws_follow_the_round_and_the_client_and_a_server_state_is_not_sent(lo
     assert once["bytes_down"] == 4 * (p.mlp().count_params() + 1)
     idle, metrics = process.next(state, p.bad_clients())
     assert idle.rules == state.rules and np.isnan(metrics["draws"]["first"])
+
+
+@rule
+class Halved(tff_fl.Rule):
+    def update(self, client, update):
+        return update._replace(delta=[change / 2 for change in update.delta])
+
+
+def test_a_rule_that_changes_only_the_update_works_under_privacy(local):
+    faint = tff_fl.Privacy(clip_norm=10, noise_multiplier=1e-9, clients_per_round=2)
+    options = {"privacy": faint, "client_weighting": "uniform"}
+    process = keyed.build(rules=[Halved()], max_keys=keyed.ROWS, **options)
+    start, (x, y) = p.weights_of(process.initialize()), keyed.examples(3, 5)
+    state, metrics = p.train(process, [p.client(3, x, y)])
+    delta = keyed.numpy_delta(start, x, y, 0.5, mask_zero=False)
+    p.assert_close(p.weights_of(state), [w + d / 4 for w, d in zip(start, delta, strict=True)])
+    assert metrics["bytes_up"] == 4 * (keyed.bag().count_params() + 1 + 2 * keyed.ROWS)
 
 
 def with_hook(**hooks):

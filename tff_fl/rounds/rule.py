@@ -56,7 +56,10 @@ class Rule:
         return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
 
     def client_state(self, weights: Weights) -> Tensors:
-        """The tensors that each client starts with, and then keeps as `client.state`."""
+        """The tensors that each client starts with, and then keeps as `client.state`.
+
+        `weights` are the builder's seeded ones, even if training starts from others.
+        """
         return ()
 
     def server_state(self, weights: Weights) -> Tensors:

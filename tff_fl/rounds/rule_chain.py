@@ -52,9 +52,7 @@ class Link:
         models = tf.nest.flatten(wanted)
         try:
             tf.nest.assert_same_structure(wanted, values, check_types=False)
-            pairs = zip(tf.nest.flatten(values), models, strict=True)
-            tensors = [tf.convert_to_tensor(value, model.dtype) for value, model in pairs]
-            shaped = list(map(tf.ensure_shape, tensors, (model.shape for model in models)))
+            shaped = list(map(_shaped_like, tf.nest.flatten(values), models))
         except (TypeError, ValueError) as error:
             raise ValueError(
                 f"{what} in {type(self.rule).__name__} is {_form(values)}, and must be "
@@ -116,6 +114,13 @@ class RuleChain:
                 "population=len(data.train)."
             )
         return self.population
+
+
+def _shaped_like(value: Any, model: tf.Tensor) -> tf.Tensor:
+    """What a rule left alone stays the same object, by which the round can tell."""
+    if value is model:
+        return model
+    return tf.ensure_shape(tf.convert_to_tensor(value, model.dtype), model.shape)
 
 
 def _filled(states: dict[str, Any]) -> dict[str, Any]:
