@@ -29,7 +29,7 @@ class MetricsFile:
     def rewrite(self, rows: Iterable[Row]) -> None:
         self._rows = list(rows)
         self._columns |= {name: None for row in self._rows for name in row}
-        durable.write_text(self._path, _csv(self._columns, self._rows))
+        _write(self._path, _csv(self._columns, self._rows))
 
     def append(self, row: Row) -> None:
         self._rows.append(row)
@@ -51,7 +51,10 @@ def holds_rows(path: Path, count: int) -> bool:
 def write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     """Text that a spreadsheet would take for a number, date or formula gets a leading `'`."""
     cells = [{name: _as_text(value) for name, value in row.items()} for row in rows]
-    text = _csv({name: None for row in rows for name in row}, cells)
+    _write(path, _csv({name: None for row in rows for name in row}, cells))
+
+
+def _write(path: Path, text: str) -> None:
     # Excel reads UTF-8 only after a byte-order mark.
     durable.write_text(path, text, "ascii" if text.isascii() else "utf-8-sig")
 
@@ -64,6 +67,6 @@ def _csv(columns: Iterable[str], rows: Iterable[Mapping[str, Any]], header: bool
     text = io.StringIO()
     writer = csv.DictWriter(text, list(columns))
     if header:
-        writer.writeheader()
+        writer.writerow({name: _as_text(name) for name in writer.fieldnames})
     writer.writerows(rows)
     return text.getvalue()

@@ -1,6 +1,8 @@
-"""The round loop: evaluation, checkpoints, metrics and progress. See docs/runs.md."""
+"""The round loop: evaluation, checkpoints, metrics and callbacks. See docs/runs.md."""
 
+from tff_fl.training.callbacks import Callback, RoundEnd
 from tff_fl.training.results import Result
 from tff_fl.training.start import run
+from tff_fl.training.validation import BestModel, EarlyStopping
 
-__all__ = ["Result", "run"]
+__all__ = ["BestModel", "Callback", "EarlyStopping", "Result", "RoundEnd", "run"]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import tree
 
 from tff_fl import durable
 from tff_fl.csv_files import Row
+from tff_fl.stores.store import Store
 from tff_fl.training import folder
 
 _KEPT = 2
@@ -26,11 +27,16 @@ class Snapshot(NamedTuple):
 
 
 class Checkpoints:
-    def __init__(self, output_dir: Path, store: Any) -> None:
+    def __init__(
+        self,
+        output_dir: Path,
+        store: Store | None,
+        best_round: Callable[[Sequence[Row]], int | None],
+    ) -> None:
         """`store` holds clients' state, if any, which must match every checkpoint that is kept."""
         self._output_dir = output_dir
         self._directory = output_dir / "checkpoints"
-        self._store = store
+        self._store, self._best_round = store, best_round
 
     def rounds(self) -> list[int]:
         names = (_NAME.fullmatch(path.name) for path in self._directory.glob("*"))
@@ -45,7 +51,7 @@ class Checkpoints:
         return snapshot if snapshot is not None and len(snapshot.rows) == done else None
 
     def save(self, snapshot: Snapshot, healthy_round: int) -> None:
-        """Keeps the last two, and the last one up to `healthy_round` unless that is untrained."""
+        """Keeps the last two, their best rounds, and the last trained one up to `healthy_round`."""
         done = len(snapshot.rows)
         if done in self.rounds():
             return
@@ -58,8 +64,9 @@ class Checkpoints:
                 draft, format=folder.FORMAT, history=np.frombuffer(history, np.uint8), **arrays
             )
         healthy = self.latest_up_to(healthy_round) or None
+        best = [self._best_round(snapshot.rows[:last]) for last in self.rounds()[-_KEPT:]]
         for old in self.rounds()[:-_KEPT]:
-            if old != healthy:
+            if old not in (healthy, *best):
                 self._path(old).unlink()
         self._retain(self.rounds())
 

@@ -33,6 +33,13 @@ class Cohorts:
                 f"training clients. Ask for at most {len(train)}."
             )
 
+    def require_size(self, needed: int | None) -> None:
+        if needed not in (None, self.clients_per_round):
+            raise ValueError(
+                f"clients_per_round is {self.clients_per_round}, and the process was built for "
+                f"{needed} clients in every round. Leave it out, or build the process anew."
+            )
+
     def in_turn(self, train: Population, rounds: range) -> Generator[list[Client], None, None]:
         """The cohorts of these rounds, each batched while the one before it trains."""
         with concurrent.futures.ThreadPoolExecutor(1, "tff_fl_data") as thread:

@@ -1,15 +1,21 @@
 """From the metrics that processes return to named columns."""
 
+import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
 
 from tff_fl.csv_files import Row
 
 COSTS = ("bytes_down", "bytes_up", "clients_dropped", "seconds")
-_ACCURACIES = ("sparse_categorical_accuracy", "categorical_accuracy", "binary_accuracy")
+_ACCURACIES = ("accuracy", "sparse_categorical_accuracy", "categorical_accuracy", "binary_accuracy")
+_COUNTS = ("num_examples", "num_batches")
+_BYTES = ("bytes_down", "bytes_up")
 
 
 def first_columns(has_accuracy: bool) -> list[str]:
@@ -17,41 +23,109 @@ def first_columns(has_accuracy: bool) -> list[str]:
     return ["round", "train_loss", "test_loss", *accuracy, *COSTS]
 
 
-def model_columns(metrics: Mapping[str, Any], pattern: str = "{}") -> Row:
-    """A model's scalar metrics, its loss first and its accuracy under that name."""
-    values = _scalars({"loss": metrics["loss"], **metrics})
-    accuracy = next((name for name in ("accuracy", *_ACCURACIES) if name in values), None)
-    return {
-        pattern.format("accuracy" if name == accuracy else name): value
-        for name, value in values.items()
-        if name not in ("num_examples", "num_batches")
-    }
-
-
-def round_columns(metrics: Mapping[str, Any], tier_names: Sequence[str]) -> Row:
-    row = _scalars(metrics)
-    if row.get("largest_update_client") == -1:  # Every client was dropped.
-        del row["largest_update_client"], row["largest_update_norm"]
-    if "train" in metrics:
-        train = metrics["train"]
-        row |= _defined(model_columns(train, "train_{}"))
-        row["train_examples"] = int(train["num_examples"])
-    for name, tier in zip(tier_names, metrics.get("tiers", ()), strict=False):
-        for cost in "bytes_down", "bytes_up":
-            column = f"{cost}_keep_{name}"  # Tiers of one size share a column.
-            row[column] = row.get(column, 0) + int(tier[cost])
+def scalars(values: Mapping[str, Any]) -> Row:
+    """Every scalar in a nest, under its path. Refuses two that would share a name."""
+    row: Row = {}
+    for path, value in _leaves(values):
+        if (name := "_".join(path)) in row:
+            raise ValueError(f"Two values would share the column {name!r}. Rename one.")
+        row[name] = value
     return row
 
 
-def _scalars(values: Mapping[str, Any]) -> Row:
-    # By way of text, float32's 0.1 stays 0.1 and does not become 0.10000000149.
+def changed(row: Row, new: Row) -> list[str]:
+    """The columns of `row` to which `new` gives another value."""
+    return [n for n in new if n in row and not np.array_equal(row[n], new[n], equal_nan=True)]
+
+
+def model_columns(metrics: Mapping[str, Any], pattern: str = "{}") -> Row:
+    """A model's scalar metrics, its loss first and its accuracy under that name."""
+    values = scalars({"loss": None, **metrics})
+    accuracy = next((name for name in _ACCURACIES if name in values), None)
     return {
-        name: float(str(value)) if isinstance(value, np.floating) else value.item()
+        pattern.format("accuracy" if name == accuracy else name): value
         for name, value in values.items()
-        if isinstance(value, np.number)
+        if name not in _COUNTS
     }
 
 
-def _defined(row: Row) -> Row:
-    """A round in which every client was dropped has no training metrics."""
-    return {name: value for name, value in row.items() if not math.isnan(value)}
+class RoundColumns:
+    """Names the scalars in a round's metrics. One whose name is taken gets `process_` in front."""
+
+    def __init__(
+        self,
+        tier_names: Sequence[str],
+        reserved: Collection[str],
+        model_metrics: Collection[str],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._tier_names, self._reserved, self._warn = tier_names, reserved, warn
+        names = "|".join(map(re.escape, ("loss", "accuracy", *model_metrics)))
+        self._evaluation = re.compile(rf"(test|validation)_({names})(_.*)?")
+
+    def __call__(self, metrics: Any) -> Row:
+        row: Row = {}
+        for name, value in self._named(dict(_parts(metrics) or [("metrics", metrics)])):
+            free = name
+            while free in row or free in self._reserved or self._evaluation.fullmatch(free):
+                free = f"process_{free}"
+            if free != name:
+                self._warn(f"The column {name!r} is taken, so the process's metric is {free!r}.")
+            row[free] = value
+        return row
+
+    def _named(self, metrics: dict[str, Any]) -> Iterator[tuple[str, float]]:
+        """Those that the builders report come first, and so keep their names."""
+        if dict(_leaves(metrics)).get(("largest_update_client",)) == -1:  # All were dropped.
+            metrics |= dict.fromkeys(("largest_update_client", "largest_update_norm"))
+        train = metrics.pop("train") if isinstance(metrics.get("train"), Mapping) else {}
+        tiers = list(map(dict, metrics.pop("tiers", ()))) if self._tier_names else []
+        leaves = list(_leaves(metrics))
+        yield from _training(train).items()
+        costs: Row = {}
+        for name, tier in zip(self._tier_names, tiers, strict=False):
+            for cost in (cost for cost in _BYTES if cost in tier):
+                column = f"{cost}_keep_{name}"  # Tiers of one size share a column.
+                costs[column] = costs.get(column, 0) + int(tier.pop(cost))
+        yield from ((path[0], value) for path, value in leaves if len(path) == 1)
+        yield from costs.items()
+        for number, tier in enumerate(tiers):
+            of_tier = _training(tier.pop("train", {})) | scalars(tier)
+            yield from ((f"tiers_{number}_{name}", value) for name, value in of_tier.items())
+        yield from (("_".join(path), value) for path, value in leaves if len(path) > 1)
+
+
+def _training(metrics: Mapping[str, Any]) -> Row:
+    """A round in which every client was dropped has only the counts."""
+    row = {n: v for n, v in model_columns(metrics, "train_{}").items() if not math.isnan(v)}
+    counts = {f"train_{n.removeprefix('num_')}": int(metrics[n]) for n in _COUNTS if n in metrics}
+    return row | counts
+
+
+def _parts(value: Any) -> list[tuple[str, Any]] | None:
+    """None unless it is a nest."""
+    if isinstance(value, tff.structure.Struct):
+        named = tff.structure.to_elements(value)
+        return [(name or str(at), part) for at, (name, part) in enumerate(named)]
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        return None
+    return [(str(name), part) for name, part in value.items()]
+
+
+def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], float]]:
+    if (parts := _parts(value)) is not None:
+        for name, part in parts:
+            yield from _leaves(part, (*path, name))
+    elif isinstance(value, int | float | np.generic | np.ndarray | tf.Tensor | tf.Variable):
+        array = np.asarray(value)
+        if array.ndim == 0 and array.dtype.kind in "biu":
+            yield path, int(array)
+        elif array.ndim == 0 and (array.dtype.kind == "f" or array.dtype.name == "bfloat16"):
+            # By way of text, float32's 0.1 stays 0.1 and does not become 0.10000000149.
+            yield path, float(str(array[()]))

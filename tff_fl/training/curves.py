@@ -16,7 +16,11 @@ def draw_curves(path: Path, rows: Sequence[Row]) -> None:
     panels = {
         quantity: names
         for quantity in ("loss", "accuracy")
-        if (names := [n for n in columns if re.fullmatch(rf"[a-z]+_{quantity}(_keep_.*)?", n)])
+        if (
+            names := [
+                n for n in columns if re.fullmatch(rf"[a-z]+_{quantity}(_keep_.*|_personal)?", n)
+            ]
+        )
     }
     figure = Figure(figsize=(5.5 * len(panels), 4), layout="constrained")
     for number, (quantity, names) in enumerate(panels.items(), start=1):

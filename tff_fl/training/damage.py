@@ -46,7 +46,7 @@ class Damage:
         return self.healthy_round + 1 if self._usual_norm else None
 
     def see_training(self, row: Row) -> None:
-        if _NORM in row:
+        if _NORM in row and _CLIENT in row:
             self._see_update(row)
         loss = row.get("train_loss", 0)
         self._high_rounds = 0 if loss <= self._highest_loss else self._high_rounds + 1

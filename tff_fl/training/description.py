@@ -25,8 +25,8 @@ def describe_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _describe(value) for name, value in options.items() if value is not None}
 
 
-def describe_algorithm(info: ProcessInfo | None) -> dict[str, Any]:
-    return {"builder": info.name} | describe_options(info.settings) if info else {}
+def describe_algorithm(info: ProcessInfo) -> dict[str, Any]:
+    return {"builder": info.name} | describe_options(info.settings) if info.name else {}
 
 
 def describe_model(spec: ModelSpec) -> dict[str, Any]:

@@ -14,14 +14,16 @@ from tff_fl import behaviour, durable
 FORMAT = 1
 RECORD, _LOCK = "run.json", ".tff_fl.lock"
 PROVENANCE = "provenance"
+STORE = "store"
+REACHED = "latest_round.txt"  # In checkpoints/: the last round that callbacks were given.
 _AFRESH = "--start_afresh (in Python, start_afresh=True)"
 _BEFORE_ROUND_1 = ("metrics.csv", "checkpoints/round_000000.npz")
 _MOST_DIFFERENCES = 6
 # All that runs and their binaries write, apart from run.json and the narrow models.
 _OUTPUTS = (
-    r"summary\.json|(client_)?metrics\.csv|model\.json|model(_last_healthy)?\.keras|curves\.png"
-    r"|events\.out\.tfevents\.\d+\.tff_fl|run\.flags|vocabulary\.json|forecast_errors\.csv"
-    r"|forecast\.png"
+    r"summary\.json|(client_)?metrics\.csv|model\.json|model(_last_healthy|_best)?\.keras"
+    r"|curves\.png|events\.out\.tfevents\.\d+\.tff_fl|run\.flags|vocabulary\.json"
+    r"|forecast_errors\.csv|forecast\.png"
 )
 _CHECKPOINTS = r"round_\d{6,}\.(npz|damaged)"
 _VARIATES, _STORE_INDEX = r"client_\d+_round_\d+_[0-9a-f]+\.npz", r"store\.json"
@@ -53,11 +55,18 @@ def claimed(folder: Path, record: Record, afresh: bool, store: Any) -> Iterator[
         if stored is None or not _has_trained(folder):
             for trace in _BEFORE_ROUND_1:
                 (folder / trace).unlink(missing_ok=True)
+            _remove(folder / STORE, [_VARIATES, _STORE_INDEX])
             write_record(folder, stored := record)
         _require_same(folder, stored, record)
         yield stored
     finally:
         lock.release()
+
+
+def names_no_algorithm(folder: Path) -> bool:
+    """Whether `folder` holds a run of a process that said nothing of itself."""
+    stored = _stored_record(folder, afresh=False)
+    return stored is not None and not stored.get("algorithm") and _has_trained(folder)
 
 
 def write_record(folder: Path, record: Record) -> None:
@@ -99,8 +108,8 @@ def _clear(folder: Path, store: Any) -> None:
     tables = b"".join(p.read_bytes() for p in _named(folder, r"metrics\.csv|summary\.json"))
     widths = set(re.findall(r"bytes_up_keep_([\w.-]+)", tables.decode(errors="replace")))
     _remove(folder, [*(re.escape(f"model_keep_{width}.keras") for width in widths), _OUTPUTS])
-    _remove(folder / "checkpoints", [_CHECKPOINTS])
-    for path in folder / "store", getattr(store, "path", folder / "store"):
+    _remove(folder / "checkpoints", [_CHECKPOINTS, re.escape(REACHED)])
+    for path in folder / STORE, getattr(store, "path", folder / STORE):
         if folder.resolve() in path.parent.resolve().joinpath(path.name).parents:
             _remove(path, [_VARIATES, _STORE_INDEX])
 

@@ -34,13 +34,23 @@ class Result:
     metrics: list[Row]
     summary: dict[str, Any]
 
+    def __repr__(self) -> str:
+        last = self.metrics[-1]
+        shown = [f"{n}={last[n]:.4g}" for n in ("test_loss", "test_accuracy") if n in last]
+        return f"Result({', '.join([f'{len(self.metrics)} rounds', *shown])})"
+
 
 def write_summary(
-    path: Path, rows: Sequence[Row], client_rows: Sequence[dict[str, Any]], warnings: Sequence[str]
+    path: Path,
+    rows: Sequence[Row],
+    client_rows: Sequence[dict[str, Any]],
+    warnings: Sequence[str],
+    decisions: dict[str, Any],
 ) -> dict[str, Any]:
     summary = {
         "format": folder.FORMAT,
         "last_round": rows[-1],
+        **decisions,
         "total": {cost: sum(row.get(cost, 0) for row in rows) for cost in columns.COSTS},
         "by_client": spread(client_rows),
         "warnings": list(warnings),

@@ -1,0 +1,136 @@
+"""Lets a user's code watch a run, add to its rows, stop it, and choose its best round."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, SupportsFloat, TypeAlias
+
+from tff_fl import durable
+from tff_fl.csv_files import Row
+from tff_fl.data import FederatedData
+from tff_fl.training import columns, folder
+
+Rows: TypeAlias = Sequence[Mapping[str, float]]
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundEnd:
+    """What a callback is given after a round.
+
+    Attributes:
+      round: Counts from 1.
+      row: The round's row of `metrics.csv`, with the columns of the callbacks before this one.
+      earlier_rows: Those of all earlier rounds, also from before the run was resumed.
+      state: The process's, after the round.
+      repeated: Whether callbacks had this round before, in a run that then fell back to an earlier
+        checkpoint. A tracker should skip it.
+    """
+
+    round: int
+    row: Mapping[str, float]
+    earlier_rows: Rows = dataclasses.field(repr=False)
+    state: Any = dataclasses.field(repr=False)
+    repeated: bool
+
+
+class Callback:
+    """For `run`'s `callbacks`. Override what you need; a plain function serves as `after_round`.
+
+        @dataclasses.dataclass(frozen=True)
+        class Budget(tff_fl.training.Callback):
+            megabytes: float
+
+            def reason_to_stop(self, rows):
+                if sum(row["bytes_up"] for row in rows) > 1e6 * self.megabytes:
+                    return "the budget is spent"
+
+    Keep nothing in `self`, and put what you must remember into a column. The rows are in every
+    checkpoint, so a resumed run then decides exactly as one that was left alone.
+    """
+
+    def check(self, data: FederatedData) -> None:
+        """Raises if it cannot serve this data. Runs before the output folder is touched."""
+
+    def after_round(self, end: RoundEnd) -> Mapping[str, SupportsFloat] | None:
+        """May return further columns for the round's row."""
+        return None
+
+    def reason_to_stop(self, rows: Rows) -> str | None:
+        """Any text finishes the run after these rows, and goes into `summary.json`."""
+        return None
+
+    def best_round(self, rows: Rows) -> int | None:
+        """The round for `model_best.keras`: the last of `rows`, or the same as without that row."""
+        return None
+
+
+AfterRound: TypeAlias = Callable[[RoundEnd], Mapping[str, SupportsFloat] | None]
+
+
+class Callbacks:
+    """All of a run's, in order."""
+
+    def __init__(self, given: Sequence[Callback | AfterRound], output_dir: Path) -> None:
+        if not isinstance(given, list | tuple):
+            raise TypeError(f"callbacks is a {type(given).__name__}; pass a list.")
+        for each in given:
+            if isinstance(each, type) or not (isinstance(each, Callback) or callable(each)):
+                raise TypeError(
+                    f"{each!r} is no callback. Pass a function, or an instance of a "
+                    "tff_fl.training.Callback such as EarlyStopping()."
+                )
+        self._objects = [each for each in given if isinstance(each, Callback)]
+        self._watchers = [
+            each.after_round if isinstance(each, Callback) else each
+            for each in given
+            if not isinstance(each, Callback) or _overrides(each, "after_round")
+        ]
+        self._choosers = [each for each in self._objects if _overrides(each, "best_round")]
+        if len(self._choosers) > 1:
+            raise ValueError("Two callbacks choose a best round, and a run has one. Leave one out.")
+        self._reached = output_dir / "checkpoints" / folder.REACHED
+
+    @property
+    def deciding(self) -> list[Callback]:
+        """Those on which the run's result depends. Others may come and go when it resumes."""
+        return [c for c in self._objects if _overrides(c, "reason_to_stop", "best_round")]
+
+    @property
+    def watch_rounds(self) -> bool:
+        return bool(self._watchers)
+
+    def check(self, data: FederatedData) -> None:
+        for callback in self._objects:
+            callback.check(data)
+
+    def added_columns(self, row: Row, earlier_rows: Rows, state: Any) -> Row:
+        number = int(row["round"])
+        added: Row = {}
+        repeated = self._reached.exists() and number <= int(self._reached.read_text())
+        if not repeated:  # Beforehand, so that no crash can have a round logged twice.
+            durable.write_text(self._reached, str(number))
+        for watch in self._watchers:
+            returned = watch(RoundEnd(number, row | added, earlier_rows, state, repeated))
+            # A logger in a lambda returns whatever its tracker does.
+            new = columns.scalars(returned) if isinstance(returned, Mapping) else {}
+            if taken := columns.changed(row | added, new):
+                raise ValueError(
+                    f"A callback returned {taken[0]!r}, which is a column already. Give it "
+                    "another name."
+                )
+            added |= {name: value for name, value in new.items() if name not in row}
+        return added
+
+    def reason_to_stop(self, rows: Rows) -> str | None:
+        reasons = (callback.reason_to_stop(rows) for callback in self._objects if rows)
+        return next((str(reason) for reason in reasons if reason), None)
+
+    def best_round(self, rows: Rows) -> int | None:
+        best = self._choosers[0].best_round(rows) if self._choosers and rows else None
+        if best is not None and best not in range(1, len(rows) + 1):
+            raise ValueError(f"best_round gave {best!r}; give one of rounds 1 to {len(rows)}.")
+        return None if best is None else int(best)
+
+
+def _overrides(callback: Callback, *hooks: str) -> bool:
+    return any(getattr(type(callback), hook) is not getattr(Callback, hook) for hook in hooks)

@@ -1,0 +1,90 @@
+"""The files that a run leaves for its user: tables, curves, models and the summary."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tff_fl.csv_files import MetricsFile, Row, holds_rows, write_table
+from tff_fl.data import FederatedData
+from tff_fl.rounds.info import Variant
+from tff_fl.training import columns, events, results, saved_model
+from tff_fl.training.checkpoints import Checkpoints
+from tff_fl.training.curves import draw_curves
+from tff_fl.training.evaluator import Evaluator
+
+LAST_HEALTHY, BEST = "model_last_healthy.keras", "model_best.keras"
+_CLIENT_METRICS, _CURVES = "client_metrics.csv", "curves.png"
+
+
+class Outputs:
+    def __init__(
+        self, path: Path, data: FederatedData, evaluator: Evaluator, checkpoints: Checkpoints
+    ) -> None:
+        self._path, self._data = path, data
+        self._evaluator, self._checkpoints = evaluator, checkpoints
+
+    def metrics_file(self, rows: Sequence[Row]) -> MetricsFile:
+        first = columns.first_columns(has_accuracy=self._data.num_classes is not None)
+        return MetricsFile(self._path / "metrics.csv", first, rows)
+
+    def rewrite_rows(self, rows: Sequence[Row]) -> None:
+        self.metrics_file(rows)
+        events.rewrite(self._path, rows)
+
+    def write_models(self, variants: Sequence[Variant]) -> None:
+        for name, write in self._model_files(variants).items():
+            write(self._path / name)
+
+    def write_earlier_model(self, name: str, done: int, like: Any) -> bool:
+        """Whether that round still had a checkpoint. `like` is any state of the process."""
+        if not (snapshot := self._checkpoints.read(done, like)):
+            return False
+        self._save_model(self._evaluator.variants(snapshot.state, done)[0], self._path / name)
+        return True
+
+    def conclude(
+        self,
+        state: Any,
+        variants: Sequence[Variant],
+        rows: Sequence[Row],
+        warnings: Sequence[str],
+        decisions: dict[str, Any],
+    ) -> dict[str, Any]:
+        """Ends with the summary, which marks the run as finished, and returns it."""
+        client_rows = self._evaluator.by_client(state, variants[0])
+        write_table(self._path / _CLIENT_METRICS, client_rows)
+        draw_curves(self._path / _CURVES, rows)
+        return results.write_summary(self._path, rows, client_rows, warnings, decisions)
+
+    def restore_lost(
+        self, state: Any, variants: Sequence[Variant], rows: Sequence[Row], best: Row | None
+    ) -> None:
+        files: dict[str, Callable[[Path], object]] = {
+            **self._model_files(variants),
+            _CLIENT_METRICS: lambda to: write_table(
+                to, self._evaluator.by_client(state, variants[0])
+            ),
+            _CURVES: lambda to: draw_curves(to, rows),
+        }
+        if best:
+            files[BEST] = lambda to: self.write_earlier_model(BEST, int(best["round"]), state)
+        for name, write in files.items():
+            if not (self._path / name).exists():
+                write(self._path / name)
+        if not holds_rows(self._path / "metrics.csv", len(rows)):
+            self.metrics_file(rows)
+        if not events.files_in(self._path):
+            events.rewrite(self._path, rows)
+
+    def as_saved(self, variant: Variant) -> Any:
+        return saved_model.in_own_units(variant.as_keras(), self._data)
+
+    def _save_model(self, variant: Variant, path: Path) -> None:
+        saved_model.save_model(path, self.as_saved(variant))
+
+    def _model_files(self, variants: Sequence[Variant]) -> dict[str, Callable[[Path], None]]:
+        return {
+            **{f"model{v.suffix}.keras": functools.partial(self._save_model, v) for v in variants},
+            "model.json": lambda to: saved_model.save_meaning(to, self._data),
+        }
