@@ -21,6 +21,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 from keras.src import backend as keras_backend
 from keras.src.engine import compile_utils
+from keras.src.mixed_precision import autocast_variable
 from keras.src.utils import losses_utils
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import cancellation, context, core
@@ -64,10 +65,17 @@ def new_metric(given: Any) -> tf.keras.metrics.Metric:
 
 def is_custom(part: tf.keras.losses.Loss | tf.keras.metrics.Metric) -> bool:
     """Whether a loss or metric runs code that is not Keras's. A wrapper hides its function."""
-    method = type(part).call if isinstance(part, tf.keras.losses.Loss) else type(part).update_state
+    is_loss = isinstance(part, tf.keras.losses.Loss)
+    method = type(part).call if is_loss else type(part).update_state
     wrapped = getattr(part, "fn", None) or getattr(part, "_fn", method)
-    modules = (getattr(code, "__module__", "") for code in (method, wrapped))
+    modules = (getattr(code, "__module__", "") for code in (method, wrapped, type(part).__call__))
     return not all(module.startswith("keras.") for module in modules)
+
+
+def as_read_by(layer: tf.keras.layers.Layer, variable: tf.Variable, value: tf.Tensor) -> tf.Tensor:
+    """Under mixed precision, some variables cast themselves when their layer reads them."""
+    casts = isinstance(variable, autocast_variable.AutoCastVariable)
+    return tf.cast(value, layer.compute_dtype) if casts else value
 
 
 def mask_of(tensor: Any) -> tf.Tensor | None:

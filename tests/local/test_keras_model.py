@@ -106,6 +106,53 @@ def test_a_users_loss_and_metric_get_all_outputs_as_tff_documents(local):
     assert ours["second"] == pytest.approx(np.mean(abs(second - y)), 1e-5)
 
 
+@pytest.mark.parametrize(
+    "error", [lambda y, z: z[:, 0] - y, lambda y, z: z - y], ids=["as_in_tff", "as_in_keras"]
+)
+def test_a_users_loss_and_metric_get_flat_labels_in_the_shape_they_were_written_for(local, error):
+    def make():
+        return keras.Sequential([layers.Input([p.FEATURES]), layers.Dense(1)])
+
+    class Squared(keras.losses.Loss):
+        def call(self, y, z):
+            return error(y, z) ** 2
+
+    def metrics():
+        return [lambda: keras.metrics.MeanMetricWrapper(lambda y, z: abs(error(y, z)), "off")]
+
+    weights, ours, model = one_round(make, Squared(), X, X[:, 0], metrics)
+    expected, logs = fitted(model, MSE(), X, X[:, 0], ["mae"])
+    p.assert_close(weights, expected)
+    assert (ours["loss"], ours["off"]) == pytest.approx((logs["loss"], logs["mae"]), 1e-5)
+
+
+def test_a_network_inside_the_loss_keeps_its_weights_and_labels_count_the_examples(local):
+    class Seen(keras.losses.Loss):
+        def __init__(self):
+            super().__init__()
+            self.eye = layers.Dense(2, kernel_initializer=keras.initializers.Constant(0.5))
+            self.eye.build([None, 1])
+
+        def call(self, y, z):
+            return tf.reduce_mean((self.eye(y) - self.eye(z)) ** 2, -1)
+
+    def make():
+        inputs = layers.Input([p.FEATURES])
+        return keras.Model(inputs, layers.Dense(1)(inputs)[:3])
+
+    data, model = tf.data.Dataset.from_tensors((X, X[:3, :1])), make()
+    spec = p.SPEC[0], COLUMN
+    process = tff_fl.build_fed_avg(
+        lambda: from_tff(make(), Seen(), spec), client_optimizer=sgd(0.1)
+    )
+    model.set_weights(p.weights_of(process.initialize()))
+    state, metrics = p.train(process, [tff_fl.Client(0, data)])
+    model.compile(keras.optimizers.SGD(0.1), Seen())
+    assert metrics["train"]["loss"] == pytest.approx(model.fit(data, verbose=0).history["loss"][0])
+    assert metrics["train"]["num_examples"] == 3
+    p.assert_close(p.weights_of(state), model.get_weights())
+
+
 def test_fed_sgd_takes_batches_in_which_every_label_is_ignored(local):
     y = np.int32([2, 0, 2, 2, 1, 2, 0, 2])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=2)
@@ -189,6 +236,8 @@ WORDS = tf.constant([["red fox"], ["blue hen"]])
         (labelled((COLUMN,) * 3), r"labels have 3 parts.*\['b', 'a'\]"),
         (labelled({"b": COLUMN, "c": COLUMN}), r"keys \['b', 'c'\].*\['b', 'a'\]"),
         (ours(loss={"b": MSE()}), r"loss has the keys \['b'\].*\['b', 'a'\]"),
+        (ours(metrics=[[keras.metrics.AUC()]]), "metrics has 1 entries"),
+        (labelled(tf.RaggedTensorSpec([None, None])), "RaggedTensorSpec.*Pad them"),
         (ours(loss="mse"), "loss holds 'mse'"),
         (ours(metrics=["accuracy"]), "metrics holds 'accuracy'"),
         (ours(loss_weights=[1.0]), "loss_weights has 1 entries"),
@@ -215,3 +264,9 @@ def test_raw_random_calls_are_named_by_layer_and_kerass_are_not():
     assert [str(each.message)[:14] for each in said if each.category is UserWarning] == [
         "Layer 'jitter'"
     ]
+
+
+def test_mixed_float16_is_named_by_layer():
+    halved = {"name": "halved", "dtype": "mixed_float16"}
+    with pytest.warns(UserWarning, match="'halved' uses mixed_float16"):
+        ModelSpec(lambda: p.classifier(p.chain(layers.Dense(4, **halved))))

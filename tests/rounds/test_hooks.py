@@ -274,7 +274,9 @@ def test_draws_follow_the_round_and_the_client_and_a_server_state_is_not_sent(lo
 @rule
 class Halved(tff_fl.Rule):
     def update(self, client, update):
-        return update._replace(delta=[change / 2 for change in update.delta])
+        if client.id == 3:
+            update = update._replace(delta=[change / 2 for change in update.delta])
+        return update
 
 
 def test_a_rule_that_changes_only_the_update_works_under_privacy(local):
@@ -286,6 +288,49 @@ def test_a_rule_that_changes_only_the_update_works_under_privacy(local):
     delta = keyed.numpy_delta(start, x, y, 0.5, mask_zero=False)
     p.assert_close(p.weights_of(state), [w + d / 4 for w, d in zip(start, delta, strict=True)])
     assert metrics["bytes_up"] == 4 * (keyed.bag().count_params() + 1 + 2 * keyed.ROWS)
+
+
+@rule
+class Watchful(tff_fl.Rule):
+    def client_state(self, weights):
+        return np.inf
+
+    def begin(self, client):
+        client.carry = client.received
+
+    def gradients(self, client, gradients):
+        client.carry = client.variables
+        return gradients
+
+    def update(self, client, update):
+        client.report(last_step=tf.norm(client.variables[-1] - client.carry[-1]))
+        return update._replace(weight=tf.cast(client.id, tf.float32))
+
+
+def test_a_carry_is_a_snapshot_and_weights_are_honoured_or_refused(local):
+    process = fed_avg(Watchful(), **UNWEIGHTED)
+    start = process.initialize()
+    state, metrics = process.next(start, p.cohort({0: 3, 1: 3}))
+    assert metrics["clients_dropped"] == 1  # Client 0, by its weight.
+    moved = np.linalg.norm(p.weights_of(state)[-1] - p.weights_of(start)[-1])
+    assert metrics["watchful"]["last_step"] == pytest.approx(moved, 1e-4) and moved > 0
+    with pytest.raises(tf.errors.InvalidArgumentError, match="takes no weights"):
+        process.next(state, p.cohort({2: 3}))
+
+
+class Compiled(layers.Dense):
+    @tf.function
+    def call(self, inputs):
+        return self._multiply(inputs)
+
+    def _multiply(self, inputs):
+        return inputs @ self.kernel
+
+
+def test_a_layer_that_would_ignore_other_weights_is_refused():
+    again = with_hook(after_step=lambda self, c: c.predict(c.batch.x, c.received))
+    with pytest.raises(ValueError, match=r"still reads .*kernel.*@tf.function"):
+        fed_avg(again, model_fn=lambda: p.classifier(p.chain(Compiled(4))))
 
 
 def with_hook(**hooks):
@@ -324,7 +369,7 @@ UNWEIGHTED = {"aggregator": tff.aggregators.UnweightedMeanFactory(), "client_wei
         (Nova(), PRIVATE, "sends a message"),
         (Ditto(), PRIVATE, "keeps state on clients"),
         (with_hook(mean=lambda self, s, m: (s.clients, m)[1]), PRIVATE, "adds no noise to that"),
-        (LargeOnly(), UNWEIGHTED, "takes no weights"),
+        (with_hook(__annotations__={"size": float}, size=1.0), {}, "size is not a field"),
     ],
 )
 def test_a_mistake_in_a_rule_is_refused_at_build_time(given, options, message):

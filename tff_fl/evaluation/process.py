@@ -53,12 +53,9 @@ def build_evaluation(model_fn: ModelFn, *, seed: int = 0) -> tff.learning.templa
     @local_computation(weights_type, client_type(spec.input_spec))
     def measure(weights: ModelWeights, client: Client) -> Any:
 
-        def run() -> Any:
-            model.load(weights, spec.seed, 0, client.id)
-            model.evaluate(client.data)
-            return model.metrics()
-
-        sums = run()
+        model.load(weights, spec.seed, 0, client.id)
+        model.evaluate(client.data)
+        sums = model.metrics()
         return sums, collections.OrderedDict(id=client.id, **finalize(spec, sums))
 
     sums_type, row_type = measure.type_signature.result

@@ -26,8 +26,7 @@ class ClientModel:
     """Call its methods inside a `local_computation`."""
 
     def __init__(self, model_fn: ModelFn, generator: tf.random.Generator | None = None) -> None:
-        with tf.variable_creator_scope(_start_at_zero):
-            self._model = build_model(model_fn, 0)
+        self._model = build_model(model_fn, 0)
         self.keras_model, self.objective = self._model.parts.model, self._model.objective
         strided_convolutions.subsample_first(self.keras_model)
         self.variables = ModelWeights(
@@ -105,7 +104,9 @@ class ClientModel:
     @contextlib.contextmanager
     def aside(self, trainable: Sequence[Any] | None = None) -> Iterator[None]:
         """What the model does within it, with these weights if given, leaves no trace."""
-        variables = [*self.variables.non_trainable, *self._tallies()]
+        layers = private_api.all_layers(self.keras_model)
+        memories = [x.states for x in layers if isinstance(x, tf.keras.layers.RNN) and x.stateful]
+        variables = [*self.variables.non_trainable, *self._tallies(), *tf.nest.flatten(memories)]
         variables += [] if trainable is None else self.variables.trainable
         values, generator = [variable.read_value() for variable in variables], self._generator
         if trainable is not None:
@@ -156,11 +157,3 @@ def counting_fold(
 
 def no_work() -> Work:
     return Work(tf.zeros([], tf.int64), tf.zeros([], tf.int64))
-
-
-def _start_at_zero(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
-    """Skips the random initializers: their values would only be overwritten."""
-    shape, dtype = arguments.get("shape"), arguments.get("dtype")
-    if arguments.get("trainable") and shape is not None and dtype is not None:
-        arguments["initial_value"] = lambda: tf.zeros(shape, dtype)
-    return create(**arguments)

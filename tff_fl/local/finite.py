@@ -15,6 +15,11 @@ def norm_of(values: Any) -> tf.Tensor:
     return tf.sqrt(tf.add_n(halves or [tf.zeros([])])) * 2**0.5
 
 
+def has_no_nan(values: Any) -> tf.Tensor:
+    reals = [value for value in tf.nest.flatten(values) if value.dtype.is_floating]
+    return ~tf.reduce_any([False, *(tf.reduce_any(tf.math.is_nan(value)) for value in reals)])
+
+
 def zeros_unless(condition: tf.Tensor, values: Any) -> Any:
     return tf.cond(condition, lambda: values, lambda: tf.nest.map_structure(tf.zeros_like, values))
 

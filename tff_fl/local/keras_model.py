@@ -41,8 +41,8 @@ def from_keras_model(
       input_spec: That of a batch: `(x, y)`, `(x, y, sample_weight)`, or a mapping with those keys.
         Labels and weights are one tensor for all outputs, a tuple, or a dict by output name.
       loss_weights: A factor for each output's loss, as a list or a dict.
-      metrics: A list of `Metric`s, or of functions that make one, for every output; or a dict of
-        such lists by output name. As in Keras, they heed masks and not sample weights.
+      metrics: A list of `Metric`s, or of functions that make one, for every output; or such a
+        list for each output, in a list or a dict. They heed masks, and not sample weights.
     """
     if not isinstance(keras_model, tf.keras.Model):
         raise TypeError(f"keras_model is a {type(keras_model).__name__}; pass a tf.keras.Model.")
@@ -62,6 +62,7 @@ def from_keras_model(
     weights = _for_each_output(1.0 if loss_weights is None else loss_weights, keys, "loss_weights")
     if isinstance(metrics, Mapping):
         metrics = dict.fromkeys(keys, ()) | dict(metrics)
+    if isinstance(metrics, Mapping) or any(map(tf.nest.is_nested, metrics or ())):
         lists = _for_each_output(metrics, keys, "metrics")
         metric_fns: Any = dict(zip(names, map(_metric_fns, lists), strict=True))
     else:

@@ -48,10 +48,13 @@ class Measures:
     def update(self, batch: Batch, outputs: Any, losses: Sequence[Any], total: tf.Tensor) -> None:
         heads = functools.cache(lambda: self._objective.heads(batch, outputs))
         is_nested = tf.nest.is_nested(outputs) or tf.nest.is_nested(batch.y)
-        for name, (_, metric, at) in self._compared.items():
+        for name, (make, metric, at) in self._compared.items():
             if at is None and is_nested:
                 arguments = {"y_true": batch.y, "y_pred": outputs}
             elif (head := heads()[at or 0]) is not None:
+                if at is None:
+                    update = functools.partial(lambda make: make().update_state, make)
+                    head = self._objective.as_written_for(update, batch, outputs, 0, head)
                 arguments = {"y_true": head.labels, "y_pred": head.output}
                 if (mask := private_api.mask_of(head.output)) is not None:
                     arguments["sample_weight"] = mask

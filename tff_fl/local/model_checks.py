@@ -64,6 +64,11 @@ def require_plain_keras(model: tf.keras.Model) -> None:
 
 def check_forward_pass(model: KerasModel) -> None:
     """Traces the model, so that labels that do not fit show now, and makes its metrics."""
+    if odd := [x for x in tf.nest.flatten(model.input_spec) if not isinstance(x, tf.TensorSpec)]:
+        raise ValueError(
+            f"input_spec holds a {type(odd[0]).__name__}, and a client's batches must be dense "
+            "tensors. Pad them in the dataset, and mask the padding in the model."
+        )
     spec, keras_model = Batch.of(model.input_spec), model.parts.model
 
     def compare(x: Any, y: Any, weights: Any) -> None:
@@ -89,10 +94,18 @@ def check_forward_pass(model: KerasModel) -> None:
             "in TFF. Keras would apply it to each: for that, pass a list with a loss per output.",
             stacklevel=2,
         )
+    for layer in private_api.all_layers(keras_model)[1:]:
+        if (layer.compute_dtype, layer.variable_dtype) == ("float16", "float32"):
+            warnings.warn(
+                f"Layer {layer.name!r} uses mixed_float16, and clients do not scale the loss as "
+                "Keras does, so small gradients vanish. Use mixed_bfloat16 or float32.",
+                stacklevel=2,
+            )
+            break
     for culprit in dict.fromkeys(_unseeded(graph, keras_model)):
         warnings.warn(
             f"{culprit} calls tf.random itself, so its draws do not follow the seed: the run will "
-            "not repeat, and after tf.random.set_seed clients may share them. Draw through a Keras "
+            "not repeat, or clients will share them. Draw through a Keras "
             "layer instead, such as GaussianNoise(1.0)(tf.zeros_like(x), training=True).",
             stacklevel=2,
         )
@@ -117,7 +130,11 @@ def _require_labels_fit(loss: tf.keras.losses.Loss, head: Head, heads: int) -> N
 
 
 def _unseeded(graph: Any, model: tf.keras.Model) -> Iterator[str]:
-    layers = {layer.name for layer in private_api.all_layers(model)[1:]}
+    layers = {layer.name: layer for layer in private_api.all_layers(model)[1:]}
+    for name, layer in layers.items():
+        # Every client would start from the same state of it.
+        if any(isinstance(value, tf.random.Generator) for value in vars(layer).values()):
+            yield f"Layer {name!r}"
     for nodes in graph.node, *(function.node_def for function in graph.library.function):
         for node in (node for node in nodes if node.op in _UNSEEDED_OPS):
             scopes = [scope for scope in node.name.split("/") if scope in layers]

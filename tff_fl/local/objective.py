@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tff_fl import private_api
 from tff_fl.autograph import converted
+from tff_fl.local.label_rank import takes_flat_labels
 
 _Reduction = tf.keras.losses.Reduction
 
@@ -28,10 +29,8 @@ class Batch(NamedTuple):
 
     @property
     def size(self) -> tf.Tensor:
-        """The number of examples."""
-        first = tf.nest.flatten(self.x)[0]
-        is_ragged = isinstance(first, tf.RaggedTensor)
-        return first.nrows(tf.int32) if is_ragged else tf.shape(first)[0]
+        """The number of examples, counted by the labels as Keras does."""
+        return tf.shape(tf.nest.flatten(self.y)[0])[0]
 
 
 class Head(NamedTuple):
@@ -40,6 +39,10 @@ class Head(NamedTuple):
     labels: Any
     output: Any
     weights: Any
+
+    def loss(self, loss: tf.keras.losses.Loss) -> tf.Tensor:
+        weights = {} if self.weights is None else {"sample_weight": self.weights}
+        return loss(self.labels, self.output, **weights)
 
 
 class Objective:
@@ -69,8 +72,20 @@ class Objective:
     def compared(self, batch: Batch, outputs: Any) -> list[Head | None]:
         """One for each loss."""
         if self.is_joint and (tf.nest.is_nested(outputs) or tf.nest.is_nested(batch.y)):
-            return [Head(batch.y, outputs, None)]
-        return self.heads(batch, outputs)
+            weights = batch.sample_weight if tf.nest.flatten(batch.sample_weight) else None
+            return [Head(batch.y, outputs, weights)]
+        heads = self.heads(batch, outputs)
+        for at, (loss, head) in enumerate(zip(self.losses, heads, strict=True)):
+            if head and self._from_tff and private_api.is_custom(loss):
+                heads[at] = self.as_written_for(lambda loss=loss: loss, batch, outputs, at, head)
+        return heads
+
+    def as_written_for(self, make: Any, batch: Batch, outputs: Any, at: int, head: Head) -> Head:
+        """For a user's loss or metric in TFF's wrapper, which may expect its labels flat."""
+        labels = self._by_output(batch.y, outputs, "labels")[at]
+        if takes_flat_labels(make, labels, head.output):
+            return head._replace(labels=tf.squeeze(head.labels, 1))
+        return head
 
     def values(self, batch: Batch, outputs: Any, factors: Sequence[Any] | None = None) -> list[Any]:
         """Each loss's value. One that has a factor is that times its sum, per example."""
@@ -80,11 +95,11 @@ class Objective:
             if head is None:
                 values.append(None)
             elif factors is None or factors[at] is None:
-                values.append(loss(head.labels, head.output, sample_weight=head.weights))
+                values.append(head.loss(loss))
             else:
                 summing = copy.copy(loss)
                 summing.reduction = _Reduction.SUM
-                total = summing(head.labels, head.output, sample_weight=head.weights)
+                total = head.loss(summing)
                 values.append(total * tf.cast(factors[at] / _real(batch.size), total.dtype))
         return values
 
@@ -133,7 +148,7 @@ class Objective:
 
 def _head(labels: Any, output: Any, weights: Any) -> Head:
     if tf.nest.is_nested(labels):
-        return Head(labels, output, private_api.mask_of(output))
+        return Head(labels, *private_api.matched_and_masked(output, output, weights)[1:])
     return Head(*private_api.matched_and_masked(labels, output, weights))
 
 

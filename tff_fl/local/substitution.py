@@ -11,24 +11,23 @@ from tff_fl import private_api
 @contextlib.contextmanager
 def substituted(model: tf.keras.Model, tensors: Sequence[tf.Tensor]) -> Iterator[None]:
     """`tensors` stand for the model's trainable variables."""
-    variables = model.trainable_variables
-    tensor_of = dict(zip(map(id, variables), tensors, strict=True))
+    tensor_of = dict(zip(map(id, model.trainable_variables), tensors, strict=True))
     places = [
-        (vars(layer), name, value)
+        (layer, name, value)
         for layer in private_api.all_layers(model)
         for name, value in vars(layer).items()
         if id(value) in tensor_of
     ]
-    found = {id(value) for _, _, value in places}
-    if hidden := [variable.name for variable in variables if id(variable) not in found]:
-        raise ValueError(
-            f"The model cannot run with other weights, because {hidden[0]} is not an attribute of "
-            "its layer. Keep it as one, as in self.kernel = self.add_weight(...)."
-        )
     try:
-        for attributes, name, variable in places:
-            attributes[name] = tensor_of[id(variable)]
-        yield
+        for layer, name, variable in places:
+            vars(layer)[name] = private_api.as_read_by(layer, variable, tensor_of[id(variable)])
+        with tf.GradientTape() as spy:
+            yield
     finally:
-        for attributes, name, variable in places:
-            attributes[name] = variable
+        for layer, name, variable in places:
+            vars(layer)[name] = variable
+    if missed := [each.name for each in spy.watched_variables() if id(each) in tensor_of]:
+        raise ValueError(
+            f"The model cannot run with other weights, because it still reads {missed[0]}. Keep "
+            "that as an attribute of its layer, and put no @tf.function around the layer's code."
+        )

@@ -54,7 +54,7 @@ class Aggregation:
     def weight_of(self, examples: tf.Tensor) -> tf.Tensor:
         return tf.cast(examples if self.weighting == "examples" else 1, tf.float32)
 
-    def require_fit(self, rules: RuleChain, messages: dict[str, Any], reweighs: bool) -> None:
+    def require_fit(self, rules: RuleChain, messages: dict[str, Any]) -> None:
         """Refuses what the rules turn out to do, if this way of combining cannot honour it."""
         if self.is_private and messages:
             raise ValueError(
@@ -67,11 +67,15 @@ class Aggregation:
                 "together rounds that the accountant takes for independent. Leave out the rule or "
                 "the noise."
             )
-        if reweighs and self._process is not None and not self._process.is_weighted:
-            raise ValueError(
-                "A rule changes an update's weight, and the aggregator takes no weights. Use a "
+
+    def check_weight(self, usable: tf.Tensor, given: tf.Tensor, sent: tf.Tensor) -> None:
+        """Only the running round shows whether a rule has changed a weight."""
+        if self._process is not None and not self._process.is_weighted:
+            message = (
+                "A rule changed an update's weight, and the aggregator takes no weights. Use a "
                 "weighted aggregator, or have the rule scale the update itself."
             )
+            tf.Assert(~usable | tf.equal(given, sent), [message])
 
     def initialize(self) -> tff.Value:
         if self._process is None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl.local.finite import all_finite, chosen, norm_of, zeros_unless
+from tff_fl.local.finite import all_finite, chosen, has_no_nan, norm_of, zeros_unless
 from tff_fl.local.model_spec import Delta
 from tff_fl.local.optimizers import ClientOptimizer
 from tff_fl.rounds.aggregation import Aggregation
@@ -102,28 +102,26 @@ class ClientUpdate:
         before, after = map(spec.changeable, (visit.received, visit.model.weights()))
         statistics = list(map(tf.subtract, after.statistics, before.statistics))
         weight = self.aggregation.weight_of(visit.work.examples)
-        given = Update(list(trained), weight, size_in_bytes(trained))
+        unchanged = self._upload(visit, Delta(trained, statistics), weight)
+        given = Update(list(trained), weight, size_in_bytes(unchanged.delta.trainable))
         update = visit.call("update", given)
-        self.aggregation.require_fit(self.rules, visit.messages, update.weight is not weight)
+        self.aggregation.require_fit(self.rules, visit.messages)
         states, metrics = visit.states(), visit.model.metrics()
 
         norm = norm_of(update.delta)
-        others = [statistics, metrics["loss"], visit.messages, states, update.weight]
+        others = [statistics, metrics["loss"], visit.messages, update.weight]
         others += [] if update is given else trained  # A rule could hide that training diverged.
-        usable = (visit.work.examples > 0) & (update.weight >= 0)
-        usable &= tf.math.is_finite(norm) & all_finite(others)
+        usable = (visit.work.examples > 0) & (update.weight > 0) & tf.math.is_finite(norm)
+        usable &= all_finite(others) & has_no_nan(states)
+        if update is not given:
+            self.aggregation.check_weight(usable, given.weight, update.weight)
         delta, weight, norm, metrics, messages = zeros_unless(
             usable, (Delta(update.delta, statistics), update.weight, norm, metrics, visit.messages)
         )
 
-        if self.aggregation.is_padded:
-            upload = Upload(holding.scatter(delta, visit.indices), weight, visit.indices)
-        else:
-            upload = holding.packed(Upload(delta, weight, visit.indices))
+        upload = self._upload(visit, delta, weight)
         received, sent = holding.traffic(inputs["slice"], upload)
-        bytes_up = size_in_bytes((sent, messages))
-        if update.bytes is not given.bytes:
-            bytes_up += update.bytes - size_in_bytes(upload.delta.trainable)
+        bytes_up = size_in_bytes((sent, messages)) - given.bytes + update.bytes
         report = Report(
             metrics,
             size_in_bytes((received, visit.downloads)),
@@ -137,6 +135,11 @@ class ClientUpdate:
             RuleSums(self._at_full_size(visit, messages), {}, tf.cast(usable, tf.int64), weight),
             self._put_back(visit, states, self._own_states(inputs), usable),
         )
+
+    def _upload(self, visit: Visit, delta: Delta, weight: tf.Tensor) -> Upload:
+        if self.aggregation.is_padded:
+            return Upload(self.holding.scatter(delta, visit.indices), weight, visit.indices)
+        return self.holding.packed(Upload(delta, weight, visit.indices))
 
     def _own_states(self, inputs: Any) -> dict[str, Any]:
         flat = tf.nest.flatten(inputs.get("own_states", []))

@@ -19,11 +19,11 @@ Weights: TypeAlias = list[tf.Tensor]
 
 
 class Update(NamedTuple):
-    """What a client is about to send. Change it with `_replace`.
+    """What a client is about to send. Read it by name, as it may gain fields, and use `_replace`.
 
     Attributes:
       delta: The change of each trainable weight.
-      weight: Its weight in the server's mean, a float32.
+      weight: Its weight in the server's mean, a float32. A client with weight 0 counts as dropped.
       bytes: What `delta` takes on the wire, an int64. It goes into `bytes_up`.
     """
 

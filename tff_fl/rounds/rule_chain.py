@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,19 @@ from tff_fl.local.model_spec import ModelSpec
 from tff_fl.rounds.rule import Rule
 from tff_fl.rounds.weight_shaped import WeightShaped
 
-_HOOKS = [name for name, member in vars(Rule).items() if callable(member) and name[0] != "_"]
+# Names are checked against these alone, so that a later hook refuses no rule that works today.
+_HOOKS = (
+    "client_state",
+    "server_state",
+    "begin",
+    "batch",
+    "loss",
+    "gradients",
+    "after_step",
+    "update",
+    "mean",
+    "personal_weights",
+)
 _OTHER_METRICS = ("aggregator", "tiers", "train")
 
 
@@ -117,9 +130,6 @@ class RuleChain:
 
 
 def _shaped_like(value: Any, model: tf.Tensor) -> tf.Tensor:
-    """What a rule left alone stays the same object, by which the round can tell."""
-    if value is model:
-        return model
     return tf.ensure_shape(tf.convert_to_tensor(value, model.dtype), model.shape)
 
 
@@ -142,7 +152,15 @@ def _require_rule(rule: Any) -> None:
         fix = f"Write {rule.__name__}()." if is_class else "Subclass tff_fl.Rule."
         raise TypeError(f"rules holds {rule!r}, which is not an instance of a rule. {fix}")
     kind, fields = type(rule).__name__, {field.name for field in dataclasses.fields(rule)}
-    if unlisted := [name for name in vars(rule) if name not in fields and name[0] != "_"]:
+    annotated = [
+        name
+        for owner in type(rule).__mro__
+        for name, annotation in inspect.get_annotations(owner).items()
+        if "ClassVar" not in str(annotation)
+    ]
+    if unlisted := [
+        name for name in (*vars(rule), *annotated) if name not in fields and name[0] != "_"
+    ]:
         raise TypeError(
             f"{kind}.{unlisted[0]} is not a field, so a run would not record it. Decorate the "
             "class with @dataclasses.dataclass(frozen=True), and declare its settings."

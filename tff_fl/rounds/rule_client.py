@@ -25,28 +25,63 @@ Total = TypeVar("Total")
 class RuleClient:
     """The `client` of a rule's hooks. Each rule has its own, and all weights are the client's size.
 
-    Attributes:
-      id: The client's place in the population, an int32.
-      round: An int32 that counts from 1.
-      tier: The place of the client's size in the builder's `keep`, a Python int; 0 without tiers.
-      model: The client's Keras model, to look at. Run it with `predict`.
-      variables: Its trainable variables.
-      received: Their values as the server sent them.
-      state: What this rule keeps on this client between rounds; see `Rule.client_state`. Assign to
-        it in any hook. If the client is dropped, it stays as it was.
-      carry: Tensors that last from `begin` through the steps to `update`. Set it in `begin`.
+    Only `state` and `carry` can be assigned to.
     """
 
+    # A misspelt assignment must not pass in silence.
+    __slots__ = ("_carry", "_draws", "_link", "_server_state", "_state", "_visit")
+
     def __init__(self, visit: Visit, link: Link, state: Any, server_state: Any) -> None:
-        self.id: tf.Tensor = visit.id
-        self.round: tf.Tensor = visit.round
-        self.tier: int = visit.tier
-        self.model: tf.keras.Model = visit.model.keras_model
-        self.variables: list[tf.Variable] = list(visit.model.variables.trainable)
-        self.received: Weights = list(visit.received.trainable)
-        self.state: Any = state
-        self.carry: Any = ()
         self._visit, self._link, self._server_state, self._draws = visit, link, server_state, 0
+        self._state, self._carry = state, ()
+
+    @property
+    def id(self) -> tf.Tensor:
+        """The client's place in the population, an int32."""
+        return self._visit.id
+
+    @property
+    def round(self) -> tf.Tensor:
+        """An int32 that counts from 1."""
+        return self._visit.round
+
+    @property
+    def tier(self) -> int:
+        """The place of the client's size in the builder's `keep`; 0 without tiers."""
+        return self._visit.tier
+
+    @property
+    def model(self) -> tf.keras.Model:
+        """The client's Keras model, to look at. Run it with `predict`."""
+        return self._visit.model.keras_model
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        """The model's trainable variables."""
+        return list(self._visit.model.variables.trainable)
+
+    @property
+    def received(self) -> Weights:
+        """Their values as the server sent them."""
+        return list(self._visit.received.trainable)
+
+    @property
+    def state(self) -> Any:
+        """What this rule keeps on the client between rounds. A dropped client keeps the old."""
+        return self._state
+
+    @state.setter
+    def state(self, values: Any) -> None:
+        self._state = self._link.tensors("state", values)
+
+    @property
+    def carry(self) -> Any:
+        """Tensors that last from `begin`, which sets them, through the steps to `update`."""
+        return self._carry
+
+    @carry.setter
+    def carry(self, values: Any) -> None:
+        self._carry = self._link.tensors("carry", values)
 
     @property
     def server_state(self) -> Any:

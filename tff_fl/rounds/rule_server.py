@@ -22,23 +22,45 @@ class RuleServer:
     """The `server` of a rule's `mean` hook. Each rule has its own, and weights are of full size.
 
     Attributes:
-      round: An int32 that counts from 1.
-      weights: The trainable weights before this round's step.
       state: What this rule keeps on the server; see `Rule.server_state`. Assign to it. If every
         client was dropped, it stays as it was.
-      messages: The sum of what this rule's clients sent with `client.send`.
     """
+
+    # A misspelt assignment must not pass in silence.
+    __slots__ = (
+        "_draws",
+        "_is_private",
+        "_link",
+        "_metrics",
+        "_rules",
+        "_server",
+        "_sums",
+        "state",
+    )
 
     def __init__(
         self, rules: RuleChain, link: Link, state: Any, sums: RuleSums, is_private: bool
     ) -> None:
-        self.round: tf.Tensor = state.next_round
-        self.weights: Weights = list(state.global_model_weights.trainable)
         self.state: Any = _state_of(link, state)
-        self.messages: Any = sums.messages.get(link.name, ())
+        self._server = state
         self._rules, self._link, self._sums, self._is_private = rules, link, sums, is_private
         self._metrics: dict[str, tf.Tensor] = {}
         self._draws = 0
+
+    @property
+    def round(self) -> tf.Tensor:
+        """An int32 that counts from 1."""
+        return self._server.next_round
+
+    @property
+    def weights(self) -> Weights:
+        """The trainable weights before this round's step."""
+        return list(self._server.global_model_weights.trainable)
+
+    @property
+    def messages(self) -> Any:
+        """The sum of what this rule's clients sent with `client.send`."""
+        return self._sums.messages.get(self._link.name, ())
 
     @property
     def clients(self) -> tf.Tensor:

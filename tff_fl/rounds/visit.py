@@ -166,7 +166,7 @@ class Visit:
     def _hand_out(self, kept: list[Any], work: Work) -> None:
         self.work = work
         for client, carry, state in zip(self.clients.values(), *kept, strict=True):
-            client.carry, client.state = _copy(carry), _copy(state)
+            client.carry, client.state = carry, state
 
     def _cut(self, weights: Weights) -> Weights:
         return self._dense(self.holding.gather(weights, self.indices))
