@@ -117,10 +117,11 @@ def test_a_users_loss_and_metric_get_flat_labels_in_the_shape_they_were_written_
         def call(self, y, z):
             return error(y, z) ** 2
 
-    def metrics():
-        return [lambda: keras.metrics.MeanMetricWrapper(lambda y, z: abs(error(y, z)), "off")]
+    class Off(keras.metrics.Mean):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            super().update_state(abs(error(y_true, y_pred)))
 
-    weights, ours, model = one_round(make, Squared(), X, X[:, 0], metrics)
+    weights, ours, model = one_round(make, Squared(), X, X[:, 0], lambda: [Off("off")])
     expected, logs = fitted(model, MSE(), X, X[:, 0], ["mae"])
     p.assert_close(weights, expected)
     assert (ours["loss"], ours["off"]) == pytest.approx((logs["loss"], logs["mae"]), 1e-5)
