@@ -27,6 +27,7 @@ _READER = [
     Flag("feature_columns", list, None, "By default all other columns.", brief=False),
     Flag("scale_features", bool, True, "--noscale_features leaves them as they are.", brief=False),
     Flag("decimal", (".", ","), None, "Where a table leaves its decimal mark open.", brief=False),
+    Flag("infinite_as_missing", bool, False, "Reads a table's inf as a gap.", brief=False),
     Flag("only_digits", bool, False, "Keeps classes 0 to 9.", brief=False),
     Flag("background", int, 0, "The value of blank pixels: 0 or 1.", brief=False),
     Flag("dirichlet_alpha", float, 0.5, "The lower, the more skewed.", brief=False),
@@ -58,7 +59,8 @@ def train(options: Options) -> None:
         model, MODELS, input_shape=data.input_shape, num_classes=data.num_classes
     )
     with the_trainer.runtime:
-        _, folder = the_trainer.train(data, provenance, classifier_fn(shrink(build), data))
+        model_fn = classifier_fn(shrink(build), data, the_trainer.measures)
+        _, folder = the_trainer.train(data, provenance, model_fn)
     print(f"The results are in {folder}.")
 
 

@@ -20,13 +20,13 @@ from pathlib import Path
 from tff_fl import durable
 
 from .cli.command import run_command
-from .cli.options import Options
+from .cli.options import Options, without
 from .reports.baseline import Baseline, all_baselines
 from .reports.comparison import Experiment, as_code, draw, markdown_table
 from .reports.recorded import BYTES, Run, find_runs
 
 ROOT = Path(__file__).parents[1]
-_OF_ONE_MACHINE = ("--data=", "--output_dir=", "--ray_address=")
+_OF_ONE_MACHINE = ("data", "output_dir", "ray_address")
 
 
 def collect(path: Path, results: Path) -> None:
@@ -68,8 +68,7 @@ def _store(run: Run, folder: Path) -> None:
     table = run.evaluations.filter(regex="^test_").copy()
     table[BYTES] = (run.evaluations[BYTES] - run.evaluations[BYTES].shift(fill_value=0)).astype(int)
     durable.write_text(folder / "metrics.csv", table.to_csv(float_format="%.6g", na_rep="nan"))
-    lines = (run.folder / "run.flags").read_text("utf-8").splitlines(keepends=True)
-    flags = "".join(line for line in lines if not line.startswith(_OF_ONE_MACHINE))
+    flags = without((run.folder / "run.flags").read_text("utf-8"), *_OF_ONE_MACHINE)
     durable.write_text(folder / "run.flags", flags)
     record = json.loads((run.folder / "run.json").read_bytes())
     record = {name: record[name] for name in ("tff_fl_format", "data set")}

@@ -9,9 +9,10 @@ Examples:
       --output_dir=runs/rates
   tff-fl-sweep --grid=selection=random,rolling --grid=keep=0.5,0.25+1.0 --nochoose \\
       --output_dir=runs/selections
+  tff-fl-sweep --rule=proximal --grid=proximal.strength=0.01,0.1 --validation_fraction=0.2 \\
+      --output_dir=runs/proximal
 """
 
-import argparse
 import contextlib
 import math
 import shlex
@@ -27,24 +28,30 @@ from tff_fl.csv_files import write_table
 
 from .cli import grid, sweep_runs, user_code
 from .cli.command import run_command
-from .cli.options import Flag, Groups, Options
+from .cli.options import Flag, Groups, Options, peek, without
 from .reports.recorded import Run, default_metric, higher_is_better, read_run
 from .tasks import shrinking, trainer
 
-_BINARIES = ("emnist", "timeseries")
+_BINARY = Flag("binary", ("emnist", "timeseries"), "emnist", "Whose flags and runs these are.")
 _CHOOSING = "a choice, so no --nochoose"
 _FLAGS = [
     Flag(
         "grid",
         "repeated",
         None,
-        "FLAG=A,B,C, once for each flag; FLAG may be flagfile. Put ; between values that hold "
-        "commas, and + between the tiers of a keep.",
+        "FLAG=A,B,C, once for each flag; FLAG may be flagfile, or a spec's field such as "
+        "proximal.strength. Put ; between values that hold commas, and + between tiers or rules.",
     ),
     Flag("seeds", list, None, "Such as 0,1,2. By default --seed."),
-    Flag("binary", _BINARIES, "emnist", "Whose flags and runs these are."),
+    _BINARY,
     Flag("choose", bool, True, "--nochoose only runs, and needs no validation clients."),
-    Flag("metric", str, None, "By default validation_accuracy, or validation_loss.", _CHOOSING),
+    Flag(
+        "metric",
+        "repeated",
+        None,
+        "The column to choose on: by default validation_accuracy, or validation_loss. Repeat it "
+        "with a spec to give every run a further metric.",
+    ),
     Flag("last_rounds", int, 1, "Averages the evaluations in so many.", _CHOOSING, minimum=1),
     Flag("cpus_per_run", int, 1, "What a run reserves on Ray.", "--runtime=ray", minimum=1),
 ]
@@ -56,7 +63,7 @@ class Sweep:
     def __init__(self, options: Options, binary: str) -> None:
         self._binary, self._groups = binary, sweep_runs.binary_named(binary).GROUPS
         flags = {flag.name: flag for group in self._groups.values() for flag in group}
-        own = ("seed", "output_dir", "ray_address")
+        own = ("seed", "output_dir", "ray_address", "metric")
         options.take_given(flag for flag in flags.values() if flag.name not in own)
         if options.given("data") and options.take("data").startswith("~"):  # Ray has another home.
             options.settle("data", str(Path(options.take("data")).expanduser()))
@@ -66,10 +73,11 @@ class Sweep:
             self._ray = options.take("ray_address"), options.take("cpus_per_run")
             options.settle("ray_address", None)
             options.settle("cpus_per_run", None)
+        column, metrics = _column_and_specs(options)
+        options.settle("metric", metrics or None)
         common = options.as_arguments(options.applied)
 
-        if options.take("binary") != binary:
-            raise ValueError("Give --binary on the command line, not in a flag file.")
+        options.take("binary")
         if not (output_dir := options.take("output_dir")):
             raise ValueError("A sweep needs --output_dir. Each run gets a folder inside it.")
         self._folder = Path(output_dir).expanduser()
@@ -80,12 +88,9 @@ class Sweep:
         self._arguments = [grid.arguments_of(each, common, flags) for each in self._settings]
         self._chooses = options.take("choose") and len(self._settings) > 1
         if self._chooses:
-            self._metric, self._last_rounds = options.take("metric"), options.take("last_rounds")
-            if not (self._metric or "validation_").startswith("validation_"):
-                raise ValueError(
-                    f"--metric={self._metric} is not measured on validation clients, and a sweep "
-                    "chooses on nothing else. Give one such as validation_loss."
-                )
+            self._metric, self._last_rounds = column or "", options.take("last_rounds")
+        elif column:
+            raise ValueError(f"--metric={column} has no effect here: it needs {_CHOOSING}.")
         options.refuse_unused()
         for arguments in self._arguments:
             self._check(Options(self._groups, arguments))
@@ -143,10 +148,9 @@ class Sweep:
                 raise FloatingPointError("Every setting diverged. Try lower learning rates.")
         else:
             first = min(runs[best], key=lambda run: run.folder)
-            lines = (first.folder / "run.flags").read_text("utf-8").splitlines(keepends=True)
-            own = ("--seed=", "--output_dir=")
-            durable.write_text(best_file, "".join(x for x in lines if not x.startswith(own)))
-            chosen = " ".join(f"--{name}={value}" for name, value in self._settings[best].items())
+            flag_file = (first.folder / "run.flags").read_text("utf-8")
+            durable.write_text(best_file, without(flag_file, "seed", "output_dir"))
+            chosen = " ".join(f"{name}={value}" for name, value in self._settings[best].items())
             print(f"Best by {self._metric}: {chosen}. {best_file} repeats it.")
         print(f"To compare the runs: tff-fl-report {shlex.quote(str(self._folder))}")
 
@@ -165,6 +169,25 @@ class Sweep:
         for at, row in enumerate(rows):
             row["chosen"] = "yes" if at == best else "no"
         return best
+
+
+def _column_and_specs(options: Options) -> tuple[str | None, list[str]]:
+    """`--metric` has both meanings. Typing one of them leaves a flag file's other in place."""
+
+    def is_column(text: str) -> bool:
+        return text.startswith(("validation_", "test_", "train_")) and ":" not in text
+
+    sources = options.take("metric") or [], options.replaced.get("metric", [])
+    columns, specs = (
+        next(filter(None, ([x for x in texts if is_column(x) == wanted] for texts in sources)), [])
+        for wanted in (True, False)
+    )
+    if columns and not columns[-1].startswith("validation_"):
+        raise ValueError(
+            f"--metric={columns[-1]} is not measured on validation clients, and a sweep chooses "
+            "on nothing else. Give one such as validation_loss."
+        )
+    return columns[-1] if columns else None, specs
 
 
 def _seeds(options: Options) -> list[int]:
@@ -186,18 +209,13 @@ def _number_or_text(value: str) -> float | str:
     return value
 
 
-def _binary_in(arguments: Sequence[str]) -> str:
-    """It decides which other flags there are. `Options` refuses an unknown one."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--binary", nargs="?")
-    named = parser.parse_known_args(arguments)[0].binary
-    return named if named in _BINARIES else "emnist"
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    binary = _binary_in(arguments)
-    groups: Groups = {"Sweep": _FLAGS, **sweep_runs.binary_named(binary).GROUPS}
+    binary = peek(_BINARY, arguments)
+    groups: Groups = {"Sweep": _FLAGS} | {
+        title: [flag for flag in group if flag.name != "metric"]
+        for title, group in sweep_runs.binary_named(binary).GROUPS.items()
+    }
     run_command(lambda options: Sweep(options, binary).run(), __doc__, groups, arguments)
 
 

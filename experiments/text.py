@@ -16,11 +16,12 @@ import tff_fl
 from tff_fl import durable
 from tff_fl.csv_files import write_table
 
-from .cli import optimizer_flags, run_flags
+from .cli import aggregation_flags, algorithm_flags, optimizer_flags, run_flags
+from .cli.builders import Builder, read_builder
 from .cli.command import run_command, start_tensorflow
 from .cli.options import Flag, Options, with_defaults
+from .tasks import measures, trainer
 from .tasks.derived_files import DerivedFiles
-from .tasks.trainer import load_data, settle_data
 
 if TYPE_CHECKING:
     from tff_fl.data import SpeechData
@@ -42,9 +43,26 @@ GROUPS = with_defaults(
             ),
             *_READER,
         ],
+        "Loss and metrics": measures.FLAGS,
         "Algorithm": [
-            Flag("max_keys", list, "30,100,300", "Embedding rows per client; a run for each."),
-            Flag("client_weighting", ("examples", "uniform"), "examples", "", brief=False),
+            Flag("algorithm", str, None, "module:builder, in place of the keyed runs' own."),
+            Flag(
+                "max_keys",
+                list,
+                "30,100,300",
+                "Embedding rows per client; a run for each.",
+                "a builder that takes max_keys",
+            ),
+            algorithm_flags.RULE._replace(needs="a builder that takes rules"),
+            aggregation_flags.AGGREGATOR._replace(needs="a builder that takes aggregator"),
+            Flag(
+                "client_weighting",
+                ("examples", "uniform"),
+                "examples",
+                "",
+                "a builder that takes client_weighting",
+                brief=False,
+            ),
         ],
         "Optimizers": [
             flag._replace(help=f"By default {_SGD_RATE} for sgd, else 0.001.")
@@ -66,24 +84,25 @@ def compare(options: Options) -> None:
             "Give --data=FILE: a text in which a line such as 'ROMEO:' starts each speech and an "
             "empty line ends it."
         )
-    sizes = _read_max_keys(options)
-    optimizers = {
-        "client": optimizer_flags.read_optimizer(options, "client", _SGD_RATE),
-        "server": optimizer_flags.read_optimizer(options, "server"),
-    }
-    shared = {
-        n: options.take(n) for n in ("client_weighting", "client_learning_rate_decay", "seed")
-    }
+    builder = read_builder(options, ["keyed"]) if options.given("algorithm") else Builder("keyed")
+    algorithm = algorithm_flags.Algorithm(options, builder, _SGD_RATE)
+    if builder.names("max_keys"):
+        variants = {f"max_keys_{size}": {"max_keys": size} for size in _read_max_keys(options)}
+    else:
+        variants = {f"own_{builder.name}": {}}
     rounds, runtime = run_flags.read_rounds(options), run_flags.read_runtime(options)
-    options.refuse_unused()
+    callbacks, the_measures = run_flags.read_callbacks(options), measures.Measures(options)
+    options.refuse_unused()  # Now, since FedAvg would take what the other builder does not.
+    fed_avg = algorithm_flags.Algorithm(options, Builder(_FED_AVG), _SGD_RATE)
 
-    data, provenance = load_data(tff_fl.data.load_speeches, source, shared["seed"], reader_options)
-    settle_data(options, data)
-    rounds["clients_per_round"] = run_flags.cohort_size(options, len(data.train))
+    seed = options.take("seed")
+    data, provenance = trainer.load_data(tff_fl.data.load_speeches, source, seed, reader_options)
+    trainer.settle_data(options, data)
+    cohort = rounds["clients_per_round"] = run_flags.cohort_size(options, len(data.train))
     folder = run_flags.output_dir(options, "text")
     _require_own(folder)
     settings = run_flags.result_settings(options)
-    del settings["--max_keys"]  # Each run has its own, so that more can be added later.
+    settings.pop("--max_keys", None)  # Each run has its own, so that more can be added later.
     files = {
         "run.flags": options.as_flag_file(),
         "vocabulary.json": json.dumps(data.vocabulary, indent=0, ensure_ascii=False),
@@ -91,14 +110,15 @@ def compare(options: Options) -> None:
     derived = DerivedFiles(folder, [_TABLE, _PLOT])
 
     start_tensorflow()
-    model_fn = next_word_fn(data)
-    shared |= {f"{side}_optimizer": build() for side, build in optimizers.items()}
+    model_fn = next_word_fn(data, the_measures)
 
-    def run(name: str, process: Any) -> "Result":
+    def run(name: str, algorithm: algorithm_flags.Algorithm, **known: Any) -> "Result":
         print(f"Training {name}.")
-        return tff_fl.training.run(
-            process,
+        return trainer.run(
+            algorithm.build(model_fn, len(data.train), cohort, layer="embedding", **known),
             data,
+            model_fn,
+            callbacks,
             output_dir=folder / name,
             settings=settings,
             extra_metrics=derived.outdate,
@@ -108,18 +128,15 @@ def compare(options: Options) -> None:
         )
 
     with runtime:
-        results = {_FED_AVG: run(_FED_AVG, tff_fl.build_fed_avg(model_fn, **shared))}
-        for size in sizes:
-            keyed = tff_fl.build_keyed_fed_avg(model_fn, layer="embedding", max_keys=size, **shared)
-            results[f"max_keys_{size}"] = run(f"max_keys_{size}", keyed)
+        results = {_FED_AVG: run(_FED_AVG, fed_avg)}
+        results |= {name: run(name, algorithm, **known) for name, known in variants.items()}
     if derived.outdated or not (folder / "run.flags").exists():
         durable.write_text(folder / "run.flags", files["run.flags"])
-    _report(folder, results, data, rounds["clients_per_round"])
+    _report(folder, results, data, cohort)
 
 
-def next_word_fn(data: "SpeechData") -> Callable[[], Any]:
+def next_word_fn(data: "SpeechData", the_measures: measures.Measures) -> Callable[[], Any]:
     import tensorflow as tf
-    import tensorflow_federated as tff
 
     classes = len(data.class_names or ())
 
@@ -128,15 +145,13 @@ def next_word_fn(data: "SpeechData") -> Callable[[], Any]:
         guesses = tf.argmax(logits[:, 1:], -1, tf.int32) + 1
         return tf.equal(guesses, tf.cast(tf.reshape(labels, [-1]), tf.int32))
 
-    def model_fn() -> Any:
-        return tff.learning.models.from_keras_model(
-            tff_fl.models.next_word(data.input_shape, classes, len(data.vocabulary)),
-            loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-            input_spec=data.train.element_spec,
-            metrics=[lambda: tf.keras.metrics.MeanMetricWrapper(is_right, name="accuracy")],
-        )
-
-    return model_fn
+    return the_measures.model_fn(
+        lambda: tff_fl.models.next_word(data.input_shape, classes, len(data.vocabulary)),
+        data.train.element_spec,
+        measures.Outputs(by_class=True, logits=True),
+        lambda: tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        [lambda: tf.keras.metrics.MeanMetricWrapper(is_right, name="accuracy")],
+    )
 
 
 def _read_max_keys(options: Options) -> list[int]:
@@ -189,7 +204,9 @@ def _draw(path: Path, results: Mapping[str, "Result"], baseline: float) -> None:
     figure = Figure(figsize=(6.5, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="MB sent so far, down and up", ylabel="test accuracy")
     for name, result in results.items():
-        sent = np.cumsum([row["bytes_down"] + row["bytes_up"] for row in result.metrics])
+        sent = np.cumsum(
+            [row.get("bytes_down", 0) + row.get("bytes_up", 0) for row in result.metrics]
+        )
         evaluated = [at for at, row in enumerate(result.metrics) if "test_accuracy" in row]
         accuracies = [result.metrics[at]["test_accuracy"] for at in evaluated]
         axes.plot(sent[evaluated] / 1e6, accuracies, marker=".", label=name)

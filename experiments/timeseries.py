@@ -15,6 +15,7 @@ from .cli import user_code
 from .cli.command import run_command, start_tensorflow
 from .cli.options import Flag, Options, with_defaults
 from .tasks import shrinking, trainer
+from .tasks.measures import Measures, Outputs
 
 if TYPE_CHECKING:
     from tff_fl.data import SeriesData
@@ -31,6 +32,7 @@ _READER = [
     Flag("horizon", int, 6, "How many steps ahead the target horizon lies."),
     Flag("validation_fraction", float, 0.0, "The share of clients to hold out.", brief=False),
     Flag("decimal", (".", ","), None, "Where a table leaves its decimal mark open.", brief=False),
+    Flag("infinite_as_missing", bool, False, "Reads a table's inf as a gap.", brief=False),
     Flag("date_format", str, None, "For strptime, where the dates leave it open.", brief=False),
 ]
 GROUPS = {
@@ -57,14 +59,15 @@ def train(options: Options) -> None:
     start_tensorflow()
     from .tasks.forecasts import Forecasts, persistence_loss
 
+    measures = the_trainer.measures
     with the_trainer.runtime:
         seed = options.take("seed")
         data, provenance = trainer.load_data(tff_fl.data.load_series, source, seed, reader_options)
-        baseline = {"persistence_loss": persistence_loss(data)}
+        baseline = {"persistence_loss": persistence_loss(data, measures.loss(Outputs()))}
         result, folder = the_trainer.train(
             data,
             provenance,
-            _forecaster_fn(options.take("model"), shrink, data),
+            _forecaster_fn(options.take("model"), shrink, data, measures),
             lambda row: baseline if "test_loss" in row else {},
             derived_files=[_ERRORS, _PLOT],
         )
@@ -82,10 +85,12 @@ def train(options: Options) -> None:
 
 
 def _forecaster_fn(
-    name: str, shrink: Callable[[shrinking.Factory], shrinking.Factory], data: "SeriesData"
+    name: str,
+    shrink: Callable[[shrinking.Factory], shrinking.Factory],
+    data: "SeriesData",
+    measures: Measures,
 ) -> Callable[[], Any]:
     import tensorflow as tf
-    import tensorflow_federated as tff
 
     wanted = tuple(data.train.element_spec[1].shape[1:])
     build = user_code.model_factory(name, MODELS, input_shape=data.input_shape, output_shape=wanted)
@@ -95,9 +100,8 @@ def _forecaster_fn(
             f"The model's output has shape {shape}, and the targets have shape {wanted}. Build it "
             "from the factory's output_shape argument, or change --target."
         )
-    return lambda: tff.learning.models.from_keras_model(
-        build(), loss=tf.keras.losses.MeanSquaredError(), input_spec=data.train.element_spec
-    )
+    loss = tf.keras.losses.MeanSquaredError
+    return measures.model_fn(build, data.train.element_spec, Outputs(), loss)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

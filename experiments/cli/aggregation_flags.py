@@ -1,23 +1,28 @@
-"""The flags for TFF's clipping and differential privacy, and the epsilon that they earn."""
+"""The flags for how updates combine: an aggregator, TFF's clipping, or differential privacy."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import tff_fl
+
+from .builders import Builder, needs
 from .options import Flag, Options
+from .specs import read_parts
 
-if TYPE_CHECKING:
-    from tff_fl.data import FederatedData
-
-_NEEDS = "--algorithm=fed_avg or submodel"
+AGGREGATOR = Flag(
+    "aggregator", str, "mean", "A spec, such as module:Class, a TFF factory.", needs("aggregator")
+)
 FLAGS = [
-    Flag("clip_norm", float, None, "Clips each client's update to this L2 norm.", _NEEDS),
+    AGGREGATOR,
+    Flag(
+        "clip_norm", float, None, "Clips each client's update to this L2 norm.", needs("aggregator")
+    ),
     Flag(
         "noise_multiplier",
         float,
         None,
         "Differential privacy: noise of this times --clip_norm on the sum.",
-        _NEEDS,
+        needs("privacy"),
     ),
     Flag("delta", float, 1e-5, "The delta at which epsilon is reported.", "--noise_multiplier"),
 ]
@@ -25,57 +30,49 @@ FLAGS = [
 
 @dataclasses.dataclass(frozen=True)
 class Aggregation:
+    aggregator: Any = None
     clip_norm: float | None = None
     noise_multiplier: float | None = None
     delta: float | None = None
 
     @classmethod
-    def read(cls, options: Options) -> "Aggregation":
-        clip_norm, noise = options.take("clip_norm"), options.take("noise_multiplier")
-        for name, value in ("clip_norm", clip_norm), ("noise_multiplier", noise):
+    def read(cls, options: Options, builder: Builder) -> "Aggregation":
+        def positive(name: str, applies: bool) -> float | None:
+            value = options.take(name) if applies and name in options.flags else None
             if value is not None and value <= 0:
                 raise ValueError(f"--{name} is {value}; give a number above 0, or leave it out.")
-        if noise is None:
-            return cls(clip_norm)
-        if clip_norm is None:
-            raise ValueError("--noise_multiplier scales with --clip_norm. Give that too.")
-        return cls(clip_norm, noise, options.take("delta"))
+            return value
 
-    def factory(self, clients_per_round: int) -> Any:
+        noise = positive("noise_multiplier", builder.takes("privacy"))
+        clip_norm = positive("clip_norm", builder.takes("aggregator") or noise is not None)
+        if noise is not None and clip_norm is None:
+            raise ValueError("--noise_multiplier scales with --clip_norm. Give that too.")
+        for part in read_parts(options, "aggregator") if builder.takes("aggregator") else ():
+            if clip_norm is not None:
+                raise ValueError(
+                    f"--clip_norm brings its own aggregator, and --aggregator={part.spec} is "
+                    "another. Give one of them."
+                )
+            return cls(part.make())
+        return cls(None, clip_norm, noise, noise and options.take("delta"))
+
+    @property
+    def is_private(self) -> bool:
+        return self.noise_multiplier is not None
+
+    def arguments(self, clients_per_round: int) -> dict[str, Any]:
+        """For the builder."""
         import tensorflow_federated as tff
 
-        if self.noise_multiplier is not None:
-            return tff.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(
-                self.noise_multiplier, clients_per_round, self.clip_norm
-            )
-        if self.clip_norm is not None:
-            return tff.aggregators.clipping_factory(self.clip_norm, tff.aggregators.MeanFactory())
-        return None
-
-    def accountant(self, data: "FederatedData", clients_per_round: int) -> Callable[[int], float]:
-        """Epsilon after so many rounds, for replacing all of one client's data."""
-        from dp_accounting import GaussianDpEvent, SampledWithoutReplacementDpEvent, rdp
-
-        assert self.noise_multiplier is not None and self.delta is not None
-        population = len(data.train)
-        if not 0 < self.delta < 1 / population:
-            raise ValueError(
-                f"--delta is {self.delta}; with {population} clients it protects nobody unless it "
-                f"is above 0 and well below {1 / population:.2g}."
-            )
-        if data.scaling is not None or data.imputed:
-            use = "fill in missing cells" if data.imputed else "scale the features"
-            raise ValueError(
-                f"Epsilon would not hold: a mean over all clients, with no noise, served to {use}. "
-                "Fill in and scale a table with public figures, and pass --noscale_features. Time "
-                "series are always scaled, so they allow only --clip_norm."
-            )
-        # Cohorts have a fixed size, so a neighbour replaces a client, which moves the sum by up to
-        # two clip norms.
-        noise = GaussianDpEvent(self.noise_multiplier / 2)
-        one_round = rdp.RdpAccountant(
-            neighboring_relation=rdp.rdp_privacy_accountant.NeighborRel.REPLACE_ONE
-        ).compose(SampledWithoutReplacementDpEvent(population, clients_per_round, noise))
-        return lambda rounds: float(
-            rdp.compute_epsilon(one_round.orders, rounds * one_round.rdp, self.delta)[0]
+        if self.clip_norm is None:
+            return {} if self.aggregator is None else {"aggregator": self.aggregator}
+        if self.noise_multiplier is None or self.delta is None:
+            mean = tff.aggregators.MeanFactory()
+            return {"aggregator": tff.aggregators.clipping_factory(self.clip_norm, mean)}
+        privacy = tff_fl.Privacy(
+            clip_norm=self.clip_norm,
+            noise_multiplier=self.noise_multiplier,
+            clients_per_round=clients_per_round,
+            delta=self.delta,
         )
+        return {"privacy": privacy}

@@ -1,118 +1,179 @@
 """The flags that choose an algorithm, and the process that they describe."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import tff_fl
 
-from .aggregation_flags import Aggregation
-from .optimizer_flags import read_optimizer
+from . import aggregation_flags
+from .builders import ALGORITHMS, Builder, needs
+from .command import start_tensorflow
+from .optimizer_flags import read_optimizer, read_schedule
 from .options import Flag, Options
+from .specs import read_parts
 from .user_code import import_function
 
-# Listed here too, so that a slip shows before TensorFlow starts.
-_SELECTIONS = ("random", "shared", "static", "rolling", "importance", "blocks")
-_SUBMODEL, _GOSSIP = "--algorithm=submodel", "--algorithm=gossip"
+SELECTIONS = ("random", "shared", "static", "rolling", "importance", "blocks")
+RULE = Flag(
+    "rule",
+    "repeated",
+    None,
+    "A spec, such as proximal,strength=0.1 or module:Class. Repeat it for several, in order.",
+    f"{needs('rules')}. SCAFFOLD combines with others as --algorithm=fed_avg --rule=scaffold",
+)
 FLAGS = [
-    Flag("algorithm", ("submodel", "fed_avg", "fed_sgd", "scaffold", "gossip"), "submodel", ""),
+    Flag("algorithm", str, "submodel", f"{', '.join(ALGORITHMS)}, module:builder."),
+    RULE,
     Flag(
         "keep",
         "repeated",
         "0.8",
         "A fraction, or units by layer: conv_2=16,dense=410. Repeat it for tiers.",
-        _SUBMODEL,
+        needs("keep"),
     ),
-    Flag("selection", str, "random", f"{', '.join(_SELECTIONS)}, module:function.", _SUBMODEL),
-    Flag("average", ("holders", "cohort"), "holders", "Whom an entry is averaged over.", _SUBMODEL),
-    Flag("rescale", ("sqrt", "linear", "none"), "sqrt", "Makes up for the cut units.", _SUBMODEL),
+    Flag(
+        "selection",
+        str,
+        "random",
+        f"{', '.join(SELECTIONS)}, module:function.",
+        needs("selection"),
+    ),
+    Flag(
+        "average",
+        ("holders", "cohort"),
+        "holders",
+        "Whom an entry is averaged over.",
+        needs("average"),
+    ),
+    Flag(
+        "rescale",
+        ("sqrt", "linear", "none"),
+        "sqrt",
+        "Makes up for the cut units.",
+        needs("rescale"),
+    ),
     Flag(
         "client_weighting",
         ("examples", "uniform"),
         None,
-        "By default examples, but uniform for scaffold and under noise.",
-        "an algorithm other than gossip",
+        "By default examples, but uniform for --algorithm=scaffold and under noise.",
+        needs("client_weighting"),
         brief=False,
     ),
-    Flag("proximal_strength", float, 0.0, "FedProx's mu.", "--algorithm=fed_avg", False, minimum=0),
+    Flag(
+        "proximal_strength",
+        float,
+        0.0,
+        "FedProx's mu.",
+        f"{needs('proximal_strength')}. Submodels take --rule=proximal,strength=0.1",
+        brief=False,
+        minimum=0,
+    ),
     Flag(
         "topology",
         str,
         "ring",
         "complete, ring, torus, star, erdos_renyi, or an edge-list file.",
-        _GOSSIP,
+        needs("mixing"),
         brief=False,
     ),
-    Flag("init", ("shared", "independent", "scaled"), "shared", "Of the nodes.", _GOSSIP, False),
+    Flag(
+        "init", ("shared", "independent", "scaled"), "shared", "Of the nodes.", needs("init"), False
+    ),
 ]
+# The arguments that a flag of the same name gives.
+_PLAIN = (
+    "client_learning_rate_decay",
+    "client_weighting",
+    "proximal_strength",
+    "keep",
+    "selection",
+    "average",
+    "rescale",
+    "init",
+)
+# Any other divisor depends on the clients, and would get no noise.
+_UNDER_NOISE = {"client_weighting": "uniform", "average": "cohort"}
 
 
 class Algorithm:
-    """Reads its flags at once, and builds the process later, when TensorFlow has started."""
+    """Reads the flags for the arguments that its builder takes, and builds the process later."""
 
-    def __init__(self, options: Options) -> None:
-        name = self.name = options.take("algorithm")
-        self.aggregation = (
-            Aggregation.read(options) if name in ("fed_avg", "submodel") else Aggregation()
-        )
-        private = self.aggregation.noise_multiplier is not None
-        arguments = self._arguments = {"seed": options.take("seed")}
-        self._optimizers = {}
-        if name != "fed_sgd":
-            self._optimizers["client_optimizer"] = read_optimizer(options, "client")
-            arguments["client_learning_rate_decay"] = options.take("client_learning_rate_decay")
-        if name != "gossip":
-            sgd_rate = 0.1 if name == "fed_sgd" else None  # Its server steps along raw gradients.
-            self._optimizers["server_optimizer"] = read_optimizer(options, "server", sgd_rate)
-            weighting = "uniform" if private or name == "scaffold" else "examples"
-            arguments["client_weighting"] = options.take("client_weighting", weighting)
-        if name == "fed_avg":
-            arguments["proximal_strength"] = options.take("proximal_strength")
-        elif name == "submodel":
-            arguments |= _submodel_arguments(options, private)
-        elif name == "gossip":
-            arguments["init"] = options.take("init")
-            self._topology = options.take("topology")
-        for flag, needed in ("client_weighting", "uniform"), ("average", "cohort"):
+    def __init__(
+        self, options: Options, builder: Builder, client_sgd_rate: float | None = None
+    ) -> None:
+        self.builder, self._seed = builder, options.take("seed")
+        self._aggregation = aggregation_flags.Aggregation.read(options, builder)
+        self._arguments = self._read_plain(options)
+        self._optimizers: dict[str, Callable[[], Any]] = {}
+        # FedSGD's server steps along raw gradients.
+        sgd_rates = {
+            "client": client_sgd_rate,
+            "server": 0.1 if builder == Builder("fed_sgd") else None,
+        }
+        for side, rate in sgd_rates.items():
+            if builder.takes(f"{side}_optimizer"):
+                self._optimizers[f"{side}_optimizer"] = read_optimizer(options, side, rate)
+            if builder.takes(f"{side}_schedule") and (schedule := read_schedule(options, side)):
+                self._arguments[f"{side}_schedule"] = schedule
+        if builder.takes("rules") and (rules := _read_rules(options)):
+            self._arguments["rules"] = rules
+        self.topology = None
+        if builder.wants("mixing", options, "topology"):
+            self.topology = options.take("topology")
+
+    def _read_plain(self, options: Options) -> dict[str, Any]:
+        private = self._aggregation.is_private
+        defaults = {
+            "client_weighting": "uniform" if self.builder == Builder("scaffold") else "examples"
+        }
+        defaults |= _UNDER_NOISE if private else {}
+        arguments = {
+            name: options.take(name, defaults.get(name))
+            for name in _PLAIN
+            if self.builder.wants(name, options)
+            or (private and name in _UNDER_NOISE and self.builder.takes(name))
+        }
+        for flag, needed in _UNDER_NOISE.items():
             if private and arguments.get(flag, needed) != needed:
                 raise ValueError(
                     f"Epsilon would not hold with --{flag}={arguments[flag]}, whose divisor "
                     f"depends on the clients and gets no noise. Pass --{flag}={needed}."
                 )
+        selection = arguments.get("selection", SELECTIONS[0])
+        if selection not in SELECTIONS and ":" not in selection:
+            raise ValueError(
+                f"--selection={selection} is unknown. Use {', '.join(SELECTIONS)} or "
+                "package.module:function."
+            )
+        if "keep" in arguments:
+            tiers = [parse_keep(text) for text in arguments["keep"]]
+            arguments["keep"] = tiers if len(tiers) > 1 else tiers[0]
+        return arguments
 
-    def build(
-        self, model_fn: Any, population: int, rounds: Mapping[str, int], output_dir: Path
-    ) -> Any:
+    def build(self, model_fn: Any, population: int, clients_per_round: int, **known: Any) -> Any:
+        """`known` are further arguments, for a builder that names them."""
+        builder = self.builder
         arguments = self._arguments | {name: build() for name, build in self._optimizers.items()}
-        if aggregator := self.aggregation.factory(rounds["clients_per_round"]):
-            arguments["aggregator"] = aggregator
+        arguments |= self._aggregation.arguments(clients_per_round)
+        arguments |= {name: value for name, value in known.items() if builder.names(name)}
+        if builder.takes("seed"):
+            arguments["seed"] = self._seed
+        if builder.names("population") or ("rules" in arguments and builder.takes("population")):
+            arguments["population"] = population
         if ":" in arguments.get("selection", ""):
             arguments["selection"] = import_function("selection", arguments["selection"])
-        if self.name == "scaffold":
-            length = {name: rounds[name] for name in ("total_rounds", "rounds_per_checkpoint")}
-            store = tff_fl.DiskStore(output_dir / "store", **length)
-            arguments |= {"population": population, "store": store}
-        if self.name == "gossip":
-            seed = arguments["seed"]
-            arguments["mixing"] = tff_fl.mixing_matrix(self._topology, population, seed=seed)
-        builder = "submodel_fed_avg" if self.name == "submodel" else self.name
-        return getattr(tff_fl, f"build_{builder}")(model_fn, **arguments)
+        if self.topology is not None:
+            arguments["mixing"] = tff_fl.mixing_matrix(self.topology, population, seed=self._seed)
+        return builder.call(model_fn, arguments)
 
 
-def _submodel_arguments(options: Options, private: bool) -> dict[str, Any]:
-    selection = options.take("selection")
-    if selection not in _SELECTIONS and ":" not in selection:
-        raise ValueError(
-            f"--selection={selection} is unknown. Use {', '.join(_SELECTIONS)} or "
-            "package.module:function."
-        )
-    tiers = [parse_keep(text) for text in options.take("keep")]
-    return {
-        "keep": tiers if len(tiers) > 1 else tiers[0],
-        "selection": selection,
-        "average": options.take("average", "cohort" if private else None),
-        "rescale": options.take("rescale"),
-    }
+def _read_rules(options: Options) -> list[Any]:
+    rules = [part.make() for part in read_parts(options, "rule")]
+    if strength := options.take("client_weight_decay"):
+        start_tensorflow()
+        rules.append(tff_fl.rules.WeightDecay(strength))
+    return rules
 
 
 def parse_keep(text: str, flag: str = "keep") -> float | dict[str, float]:

@@ -4,12 +4,14 @@ import difflib
 import hashlib
 import itertools
 import math
+import re
 import urllib.parse
 from collections.abc import Mapping, Sequence
 
-from .options import Flag
+from .options import Flag, Options, name_of
+from .specs import KINDS, specs_of
 
-Setting = dict[str, str]  # {flag: value}
+Setting = dict[str, str]  # {flag or spec.field: value}
 
 MOST_RUNS = 10_000
 _LONGEST_NAME = 200
@@ -37,12 +39,44 @@ def settings_of(grid: Sequence[str], flags: Mapping[str, Flag], seeds: int) -> l
 def arguments_of(setting: Setting, common: Sequence[str], flags: Mapping[str, Flag]) -> list[str]:
     """A grid's value beats the common flags, and those beat a grid's flag file."""
     arguments = [f"--flagfile={setting['flagfile']}"] if "flagfile" in setting else []
-    arguments += [line for line in common if line[2:].partition("=")[0] not in setting]
-    for name, value in setting.items():
-        if name != "flagfile":
-            values = value.split("+") if flags[name].kind == "repeated" else [value]
-            arguments += [f"--{name}={each}" for each in values]
+    arguments += [line for line in common if name_of(line) not in setting]
+    for name in (name for name in setting if name in flags):
+        # A spec starts with a letter, which tells its + from that of 1e+3.
+        plus = r"\+(?=[^\W\d])" if name in KINDS else r"\+"
+        values = (
+            re.split(plus, setting[name]) if flags[name].kind == "repeated" else [setting[name]]
+        )
+        arguments += [f"--{name}={each}" for each in values]
+    for axis in (name for name in setting if "." in name):
+        arguments = _with_field(arguments, axis, setting[axis], flags)
     return arguments
+
+
+def _with_field(
+    arguments: list[str], axis: str, value: str, flags: Mapping[str, Flag]
+) -> list[str]:
+    """An axis names a spec, or the flag that holds only it, and then one of its fields."""
+    options, (name, _, field) = Options({"": list(flags.values())}, arguments), axis.partition(".")
+    specs = [spec for flag in KINDS for spec in specs_of(flag, options.take(flag))]
+    found = [spec for spec in specs if name in (spec.name, spec.flag)]
+    if not found:
+        raise ValueError(
+            f"--grid={axis} varies a field of {name}, and a run has only "
+            f"{', '.join(spec.name for spec in specs)}. Give every run its spec, as in "
+            f"--rule={name}."
+        )
+    if len(found) > 1:
+        raise ValueError(
+            f"--grid={axis} could mean {' or '.join(f'--{s.flag}={s}' for s in found)}. Name the "
+            f"flag, as in client_schedule.{field}, or vary whole specs."
+        )
+    (varied,) = found
+    changed = varied.with_fields(**{field: value})
+    return [line for line in arguments if name_of(line) != varied.flag] + [
+        f"--{spec.flag}={changed if spec is varied else spec}"
+        for spec in specs
+        if spec.flag == varied.flag
+    ]
 
 
 def folder_name(setting: Setting, seed: int) -> str:
@@ -58,7 +92,7 @@ def _axis(text: str, known: Sequence[str]) -> tuple[str, list[str]]:
     name = name.strip().removeprefix("--")
     if name in _NOT_AN_AXIS:
         raise ValueError(f"--grid cannot vary {name}. {_NOT_AN_AXIS[name]}")
-    if name not in known:
+    if name not in known and not re.fullmatch(r"\w+\.\w+", name):
         near = difflib.get_close_matches(name, known, 1)
         raise ValueError(
             f"--grid={text} names no flag. "
@@ -68,4 +102,8 @@ def _axis(text: str, known: Sequence[str]) -> tuple[str, list[str]]:
     values = [value for value in values if value]
     if not values or len(set(values)) < len(values):
         raise ValueError(f"--grid={text} needs values that differ, as in --grid={name}=A,B.")
+    if name in KINDS and any(re.match(r"\w+=", value) for value in values):
+        raise ValueError(
+            f"--grid={text} has specs with fields. Put ; between them, or after a single one."
+        )
     return name, values

@@ -1,11 +1,14 @@
 """The flags of the clients' and the server's optimizers."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from .builders import needs
 from .options import Flag, Options
+from .specs import read_parts
 
 # {optimizer: {flag: default}}. The defaults are TFF's.
 _OWN_FLAGS: dict[str, dict[str, float]] = {
@@ -16,7 +19,6 @@ _OWN_FLAGS: dict[str, dict[str, float]] = {
 }
 _SGD_RATE = {"client": 0.1, "server": 1.0}
 _ADAPTIVE_RATE = {"client": 0.001, "server": 0.01}
-_UNLESS = {"client": "an algorithm other than fed_sgd", "server": "an algorithm other than gossip"}
 _MEANINGS = {
     "momentum": "0 by default.",
     "beta_1": "The first moment's decay; 0.9 by default.",
@@ -29,14 +31,22 @@ _MEANINGS = {
 def _flags_of(side: str) -> list[Flag]:
     rate = f"By default {_SGD_RATE[side]} for sgd, else {_ADAPTIVE_RATE[side]}."
     rate += " For fed_sgd with sgd, 0.1." if side == "server" else ""
+    applies = needs(f"{side}_optimizer")
     declared = [
-        Flag(f"{side}_optimizer", tuple(_OWN_FLAGS), "sgd", "", _UNLESS[side]),
-        Flag(f"{side}_learning_rate", float, None, rate, _UNLESS[side], minimum=0),
+        Flag(f"{side}_optimizer", tuple(_OWN_FLAGS), "sgd", "", applies),
+        Flag(f"{side}_learning_rate", float, None, rate, applies, minimum=0),
+        Flag(
+            f"{side}_schedule",
+            str,
+            None,
+            "The rate by round: cosine or step,every=100, either with ,warmup=10, or module:Name.",
+            needs(f"{side}_schedule"),
+        ),
     ]
     for name, meaning in _MEANINGS.items():
         users = " or ".join(kind for kind, own in _OWN_FLAGS.items() if name in own)
-        needs = f"--{side}_optimizer={users}, and {_UNLESS[side]}"
-        declared.append(Flag(f"{side}_{name}", float, None, meaning, needs, brief=False, minimum=0))
+        when = f"--{side}_optimizer={users}, and {applies}"
+        declared.append(Flag(f"{side}_{name}", float, None, meaning, when, brief=False, minimum=0))
     return declared
 
 
@@ -47,8 +57,17 @@ FLAGS = [
         float,
         1.0,
         "The factor on the clients' rate after each round, such as 0.998.",
-        _UNLESS["client"],
+        needs("client_learning_rate_decay"),
         brief=False,
+    ),
+    Flag(
+        "client_weight_decay",
+        float,
+        0.0,
+        "Short for a last --rule=weight_decay with this strength.",
+        needs("rules"),
+        brief=False,
+        minimum=0,
     ),
     *_flags_of("server"),
 ]
@@ -79,3 +98,16 @@ def read_optimizer(options: Options, side: str, sgd_rate: float | None = None) -
         return getattr(tff.learning.optimizers, f"build_{kind}")(rate, **own)
 
     return build
+
+
+def read_schedule(options: Options, side: str) -> Callable[..., Any] | None:
+    total = options.take("total_rounds")
+    for part in read_parts(options, f"{side}_schedule", defaults={"total_rounds": total}):
+        if part.spec.is_built_in and (last := part.values.get("total_rounds", total)) < total:
+            warnings.warn(
+                f"--{side}_schedule={part} leaves a rate of 0 after round {last}, and "
+                f"--total_rounds is {total}. Leave out the field to stretch it over the run.",
+                stacklevel=1,
+            )
+        return part.make()
+    return None

@@ -1,5 +1,6 @@
 """Declares flags in groups, and knows afterwards which of them applied."""
 
+import contextlib
 import csv
 import io
 import math
@@ -32,19 +33,20 @@ Groups = Mapping[str, Sequence[Flag]]
 class Options:
     """One command line's flags. Each binary has its own, so none is global."""
 
-    def __init__(self, groups: Groups, arguments: Sequence[str]) -> None:
-        self._flags = {flag.name: flag for group in groups.values() for flag in group}
+    def __init__(self, groups: Groups, arguments: Sequence[str], known_only: bool = False) -> None:
+        self.flags = {flag.name: flag for group in groups.values() for flag in group}
         self._values = flags.FlagValues()
-        for flag in self._flags.values():
+        for flag in self.flags.values():
             _define(flag, self._values)
         self._read: set[str] = set()
-        self._defaults = {name: self._values[name].default for name in self._flags}
+        self._defaults = {name: self._values[name].default for name in self.flags}
         self.applied: dict[str, Any] = {}
+        self.replaced: dict[str, list[str]] = {}  # The values of flag files that were left out.
         try:
-            _, *self.positional = self._values(["", *self._expanded(arguments)])
+            _, *self.positional = self._values(["", *self._expanded(arguments)], known_only)
         except flags.Error as error:
             raise ValueError(f"{str(error).rstrip('.')}. See --help.") from error
-        for name in filter(self.given, self._flags):
+        for name in filter(self.given, self.flags):
             if isinstance(value := self._values[name].value, float) and not math.isfinite(value):
                 raise ValueError(f"--{name} is {value}; give a finite number.")
 
@@ -72,7 +74,7 @@ class Options:
 
     def refuse_unused(self) -> None:
         """Ignoring a flag would let someone publish a run that was not the one they meant."""
-        for flag in self._flags.values():
+        for flag in self.flags.values():
             if self.given(flag.name) and flag.name not in self._read:
                 raise ValueError(
                     f"--{flag.name} has no effect here: it needs {flag.needs}. Leave it out, "
@@ -85,7 +87,7 @@ class Options:
         return {
             name: value
             for name, value in self.applied.items()
-            if (name not in self._flags or self._flags[name].recorded)
+            if (name not in self.flags or self.flags[name].recorded)
             and (name in FIRST_FLAGS or value != self._defaults.get(name))
         }
 
@@ -94,23 +96,51 @@ class Options:
         return "".join(f"{line}\n" for line in self.as_arguments(self.recorded))
 
     def as_arguments(self, values: Mapping[str, Any]) -> list[str]:
-        named = (flag for flag in self._flags.values() if flag.name in values)
+        named = (flag for flag in self.flags.values() if flag.name in values)
         return [line for flag in named for line in _lines(flag, values[flag.name])]
 
     def _expanded(self, arguments: Sequence[str]) -> list[str]:
         """A repeated flag on the command line replaces a flag file's; absl would add to it."""
-        repeated = [f"--{flag.name}" for flag in self._flags.values() if flag.kind == "repeated"]
-        typed = {argument.partition("=")[0] for argument in arguments}.intersection(repeated)
+        repeated = [flag.name for flag in self.flags.values() if flag.kind == "repeated"]
+        typed = {name_of(argument) for argument in arguments}.intersection(repeated)
         expanded: list[str] = []
         remaining = iter(arguments)
         for argument in remaining:
-            if argument.partition("=")[0] != "--flagfile":
+            if name_of(argument) != "flagfile":
                 expanded.append(argument)
                 continue
             path = _flag_file(argument.partition("=")[2] or next(remaining, ""))
-            lines = self._values.read_flags_from_files([f"--flagfile={path}"])
-            expanded += [line for line in lines if line.partition("=")[0] not in typed]
+            for line in self._values.read_flags_from_files([f"--flagfile={path}"]):
+                if name_of(line) in typed:
+                    self.replaced.setdefault(name_of(line), []).append(line.partition("=")[2])
+                else:
+                    expanded.append(line)
         return expanded
+
+
+def peek(flag: Flag, arguments: Sequence[str]) -> Any:
+    """The value of a flag that decides which others there are. The full parse names any mistake."""
+    with contextlib.suppress(ValueError, OSError):
+        return Options({"": [flag]}, arguments, known_only=True).take(flag.name)
+    return flag.default
+
+
+def name_of(argument: str) -> str:
+    """Of `--name=value` or `--name`. Anything else has none."""
+    return argument[2:].partition("=")[0] if argument.startswith("--") else ""
+
+
+def as_written(flag_file: str) -> dict[str, str]:
+    """Any binary's flags, as text. Repeated values are joined by `+`, and a switch has none."""
+    values: dict[str, list[str]] = {}
+    for line in filter(name_of, flag_file.splitlines()):
+        values.setdefault(name_of(line), []).append(line.partition("=")[2])
+    return {name: "+".join(each) for name, each in values.items()}
+
+
+def without(flag_file: str, *names: str) -> str:
+    lines = flag_file.splitlines(keepends=True)
+    return "".join(line for line in lines if name_of(line) not in names)
 
 
 def _flag_file(name: str) -> Path:

@@ -9,12 +9,15 @@ from typing import Any
 import tff_fl
 
 from .options import Flag, Options
+from .specs import Part, read_parts
 
 _ONE_PASS = "an algorithm other than fed_sgd"
-ROUNDS = [
+_SIZES = [
     Flag("total_rounds", int, 100, "A larger one extends a finished run.", minimum=1),
     Flag("clients_per_round", int, None, "By default 10; for gossip, all.", minimum=1),
     Flag("client_batch_size", int, 20, "", minimum=1),
+]
+_LOCAL_WORK = [
     Flag("client_epochs_per_round", int, 1, "", _ONE_PASS, minimum=1),
     Flag(
         "client_steps_per_round",
@@ -24,10 +27,19 @@ ROUNDS = [
         f"{_ONE_PASS}, and no --client_epochs_per_round",
         minimum=1,
     ),
+]
+_COURSE = [
     Flag("rounds_per_eval", int, 10, "The last round is always evaluated.", minimum=1),
     Flag("rounds_per_checkpoint", int, 10, "The last few are kept.", brief=False, minimum=1),
     Flag("seed", int, 0, "Fixes the split, the weights and every round.", brief=False, minimum=0),
 ]
+_CALLBACK = Flag(
+    "callback",
+    "repeated",
+    None,
+    "A spec: early_stopping, best_model or module:Class. Repeat it for several.",
+)
+ROUNDS = [*_SIZES, *_LOCAL_WORK, *_COURSE, _CALLBACK]
 WHERE = [
     Flag("output_dir", str, None, "The same command resumes it. By default one under runs/."),
     Flag("start_afresh", bool, False, "Replaces the run in --output_dir.", recorded=False),
@@ -50,8 +62,7 @@ _FREE_TO_CHANGE = (
 
 def read_rounds(options: Options, trains_locally: bool = True) -> dict[str, Any]:
     """Arguments for `training.run`."""
-    names = [flag.name for flag in ROUNDS if flag.needs == ""]
-    rounds = {name: options.take(name) for name in names}
+    rounds = {flag.name: options.take(flag.name) for flag in (*_SIZES, *_COURSE)}
     rounds["start_afresh"] = options.take("start_afresh")
     if trains_locally:
         by_epochs = options.given("client_epochs_per_round")
@@ -60,6 +71,15 @@ def read_rounds(options: Options, trains_locally: bool = True) -> dict[str, Any]
         else:
             rounds["client_epochs_per_round"] = options.take("client_epochs_per_round")
     return rounds
+
+
+def read_callbacks(options: Options) -> list[Part]:
+    """Each run makes its own. Making the user's may start something, so only ours are tried."""
+    parts = read_parts(options, "callback")
+    for part in parts:
+        if part.spec.is_built_in:
+            part.make()
+    return parts
 
 
 def cohort_size(options: Options, population: int, everyone: bool = False) -> int:
@@ -83,7 +103,14 @@ def read_runtime(options: Options) -> contextlib.AbstractContextManager[None]:
 
 def result_settings(options: Options) -> dict[str, Any]:
     """The flags that a resumed run must repeat."""
-    return {f"--{name}": v for name, v in options.recorded.items() if name not in _FREE_TO_CHANGE}
+    recorded = options.recorded.items()
+    return {f"--{name}": _as_setting(v) for name, v in recorded if name not in _FREE_TO_CHANGE}
+
+
+def _as_setting(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_as_setting, value))
+    return value.as_setting() if isinstance(value, Part) else value
 
 
 def output_dir(options: Options, binary: str) -> Path:

@@ -16,10 +16,12 @@ def import_function(flag: str, name: str) -> Callable[..., Any]:
     except Exception as error:
         raise ImportError(
             f"--{flag}={name} cannot be imported: {type(error).__name__}: {error}. Give "
-            "package.module:function, in the current folder or on PYTHONPATH."
+            "package.module:Name, in the current folder or on PYTHONPATH."
         ) from error
     if not inspect.isroutine(function) and not inspect.isclass(function):
-        raise TypeError(f"--{flag}={name} is a {type(function).__name__}. Name a function.")
+        raise TypeError(
+            f"--{flag}={name} is a {type(function).__name__}. Name a function or a class."
+        )
     return function
 
 

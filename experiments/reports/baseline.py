@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 from .. import emnist
-from ..cli.options import BASELINES, Options
+from ..cli.options import BASELINES, Options, as_written
 from ..tasks import shrinking, trainer
-from .recorded import INCIDENTAL, Run, parse_flags
+from .recorded import INCIDENTAL, Run
 
 # A data set is known by its training examples. FEMNIST is LEAF's, or TFF's own file.
 _TRAINING_EXAMPLES = {"MNIST": (60_000,), "FEMNIST": (730_125, 671_585)}
@@ -74,7 +74,7 @@ def read_baseline(path: Path) -> Baseline:
     for name in "model", "num_clients", "validation_fraction", "only_digits", "background":
         options.take(name)
     options.refuse_unused()
-    return Baseline(path, facts, frozenset(parse_flags(text)), parse_flags(options.as_flag_file()))
+    return Baseline(path, facts, frozenset(as_written(text)), as_written(options.as_flag_file()))
 
 
 def baseline_of(run: Run) -> Baseline | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from ..cli.options import as_written
 from ..cli.run_flags import WHERE
 
 BYTES = ["bytes_down", "bytes_up"]
@@ -83,7 +84,7 @@ def find_runs(paths: Sequence[str | Path]) -> list[Run]:
 
 def read_run(folder: Path) -> Run:
     flag_file = folder / "run.flags"
-    flags = parse_flags(flag_file.read_text("utf-8-sig")) if flag_file.exists() else {}
+    flags = as_written(flag_file.read_text("utf-8-sig")) if flag_file.exists() else {}
     try:
         record = json.loads((folder / "run.json").read_bytes())
         examples = record["data set"]["the number of training examples"]
@@ -93,16 +94,6 @@ def read_run(folder: Path) -> Run:
             f"The metrics.csv or run.json in {folder} is not as a run wrote it ({error}). "
             "Delete metrics.csv, and the run's own command writes it anew from a checkpoint."
         ) from error
-
-
-def parse_flags(text: str) -> dict[str, str]:
-    """Of a `run.flags`. A repeated flag's values are joined by `+`; a switch has an empty value."""
-    flags: dict[str, str] = {}
-    for line in text.splitlines():
-        if line.startswith("--"):
-            name, _, value = line[2:].partition("=")
-            flags[name] = f"{flags[name]}+{value}" if name in flags else value
-    return flags
 
 
 def _evaluations(folder: Path, record: dict[str, Any]) -> pd.DataFrame:

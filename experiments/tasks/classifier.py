@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..cli.user_code import output_shape_of
+from .measures import Measures, Outputs
 
 if TYPE_CHECKING:
     from tff_fl.data import FederatedData
 
 
-def classifier_fn(build: Callable[[], Any], data: "FederatedData") -> Callable[[], Any]:
+def classifier_fn(
+    build: Callable[[], Any], data: "FederatedData", measures: Measures
+) -> Callable[[], Any]:
     import tensorflow as tf
-    import tensorflow_federated as tff
 
     model = build()
     shape, classes = output_shape_of(model, data.input_shape), data.num_classes
@@ -31,18 +33,18 @@ def classifier_fn(build: Callable[[], Any], data: "FederatedData") -> Callable[[
             "softmax, or in no activation."
         )
 
-    def model_fn() -> Any:
+    def loss() -> Any:
         if binary:
-            loss = tf.keras.losses.BinaryCrossentropy(from_logits=logits)
-            accuracy = tf.keras.metrics.BinaryAccuracy("accuracy", threshold=0 if logits else 0.5)
-        else:
-            loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=logits)
-            accuracy = tf.keras.metrics.SparseCategoricalAccuracy("accuracy")
-        return tff.learning.models.from_keras_model(
-            build(), loss=loss, input_spec=data.train.element_spec, metrics=[accuracy]
-        )
+            return tf.keras.losses.BinaryCrossentropy(from_logits=logits)
+        return tf.keras.losses.SparseCategoricalCrossentropy(from_logits=logits)
 
-    return model_fn
+    def accuracy() -> Any:
+        if binary:
+            return tf.keras.metrics.BinaryAccuracy("accuracy", threshold=0 if logits else 0.5)
+        return tf.keras.metrics.SparseCategoricalAccuracy("accuracy")
+
+    meaning = Outputs(by_class=not binary, logits=logits)
+    return measures.model_fn(build, data.train.element_spec, meaning, loss, [accuracy])
 
 
 def _outputs_under_stress(model: Any, input_shape: tuple[int, ...]) -> np.ndarray:

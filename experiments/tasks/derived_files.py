@@ -1,7 +1,9 @@
 """The files that a binary makes from its runs' results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+
+from tff_fl.csv_files import Row
 
 
 class DerivedFiles:
@@ -14,7 +16,7 @@ class DerivedFiles:
         self._paths = [folder / name for name in names]
         self.outdated = False
 
-    def outdate(self, row: Mapping[str, float]) -> dict[str, float]:
+    def outdate(self, row: Row) -> Row:
         """Serves as `extra_metrics`, which a run calls for each new row."""
         if not self.outdated:
             for path in self._paths:

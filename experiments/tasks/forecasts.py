@@ -15,16 +15,16 @@ _BATCH = 1024
 _PLOTTED_TARGETS, _PLOTTED_STEPS = 4, 240
 
 
-def persistence_loss(data: SeriesData) -> float:
-    """The test loss of repeating the last value: the mean squared error on scaled targets."""
-    sums = [
-        np.square(data.persistence(data.test, id) - data.test.arrays(id)[1], dtype=np.float64)
-        .reshape(data.test.size(id), -1)
-        .mean(1)
-        .sum()
-        for id in _tested(data)
-    ]
-    return float(np.sum(sums) / data.test.num_examples)
+def persistence_loss(data: SeriesData, loss: tf.keras.losses.Loss | None = None) -> float:
+    """The test loss of repeating the last value, on scaled targets: by default the MSE."""
+
+    def total(id: int) -> float:
+        truth, repeated = data.test.arrays(id)[1], data.persistence(data.test, id)
+        if loss is not None:
+            return float(loss(tf.constant(truth), tf.constant(repeated, truth.dtype))) * len(truth)
+        return np.square(repeated - truth, dtype=np.float64).reshape(len(truth), -1).mean(1).sum()
+
+    return float(np.sum(list(map(total, _tested(data)))) / data.test.num_examples)
 
 
 class Forecasts:

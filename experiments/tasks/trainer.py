@@ -8,9 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import tff_fl
+from tff_fl.csv_files import Row
 
 from ..cli import aggregation_flags, algorithm_flags, optimizer_flags, run_flags
+from ..cli.builders import ALGORITHMS, Builder, read_builder
 from ..cli.options import Options
+from ..cli.specs import Part
+from . import measures
 from .derived_files import DerivedFiles
 
 if TYPE_CHECKING:
@@ -18,13 +22,13 @@ if TYPE_CHECKING:
     from tff_fl.training import Result
 
 GROUPS = {
+    "Loss and metrics": measures.FLAGS,
     "Algorithm": algorithm_flags.FLAGS,
     "Optimizers": optimizer_flags.FLAGS,
-    "Clipping and privacy": aggregation_flags.FLAGS,
+    "Aggregation and privacy": aggregation_flags.FLAGS,
     "Rounds": run_flags.ROUNDS,
     "Where": run_flags.WHERE,
 }
-Row = Mapping[str, float]
 Data = TypeVar("Data", bound="FederatedData")
 
 
@@ -33,8 +37,11 @@ class Trainer:
 
     def __init__(self, options: Options, binary: str) -> None:
         self._options, self._binary = options, binary
-        self._algorithm = algorithm_flags.Algorithm(options)
-        self._rounds = run_flags.read_rounds(options, self._algorithm.name != "fed_sgd")
+        builder = read_builder(options, ALGORITHMS)
+        self._algorithm = algorithm_flags.Algorithm(options, builder)
+        self._rounds = run_flags.read_rounds(options, builder != Builder("fed_sgd"))
+        self._callbacks = run_flags.read_callbacks(options)
+        self.measures = measures.Measures(options)
         self.runtime = run_flags.read_runtime(options)
 
     def train(
@@ -46,39 +53,68 @@ class Trainer:
         derived_files: Sequence[str] = (),
     ) -> tuple["Result", Path]:
         """`derived_files` are those that the binary makes from the result."""
-        options, aggregation = self._options, self._algorithm.aggregation
+        options, population = self._options, len(data.train)
         settle_data(options, data)
-        cohort = run_flags.cohort_size(options, len(data.train), self._algorithm.name == "gossip")
-        epsilon = aggregation.accountant(data, cohort) if aggregation.noise_multiplier else None
-
+        cohort = run_flags.cohort_size(options, population, self._algorithm.topology is not None)
         folder = run_flags.output_dir(options, self._binary)
         derived = DerivedFiles(folder, derived_files)
+        process = self._algorithm.build(model_fn, population, cohort)
+        privacy = getattr(getattr(process, "info", None), "privacy", None)
+        if privacy:
+            privacy.epsilon(1, population)
+            if data.scaling is not None or data.imputed:
+                use = "fill in missing cells" if data.imputed else "scale the features"
+                raise ValueError(
+                    f"Epsilon would not hold: a mean over all clients, with no noise, served to "
+                    f"{use}. Fill in and scale a table with public figures, and pass "
+                    "--noscale_features. Time series are always scaled, so they allow only "
+                    " --clip_norm."
+                )
+        if hasattr(process, "store"):
+            length = {n: self._rounds[n] for n in ("total_rounds", "rounds_per_checkpoint")}
+            process.store = tff_fl.DiskStore(folder / "store", **length)
 
         def extras(row: Row) -> Row:
-            derived.outdate(row)
-            spent = {"epsilon": epsilon(int(row["round"]))} if epsilon else {}
-            return {**extra_metrics(row), **spent}
+            spent = {"epsilon": privacy.epsilon(int(row["round"]), population)} if privacy else {}
+            return derived.outdate(row) | extra_metrics(row) | spent
 
-        rounds = self._rounds | {"clients_per_round": cohort}
-        result = tff_fl.training.run(
-            self._algorithm.build(model_fn, len(data.train), rounds, folder),
+        result = run(
+            process,
             data,
+            model_fn,
+            self._callbacks,
             output_dir=folder,
             settings=run_flags.result_settings(options),
-            secret_cohorts=epsilon is not None,
+            secret_cohorts=bool(privacy),
             extra_metrics=extras,
             extra_files={"run.flags": options.as_flag_file()},
             provenance=provenance,
-            **rounds,
+            **self._rounds | {"clients_per_round": cohort},
         )
         _print_summary(result.summary)
-        if epsilon:
+        if delta := options.applied.get("delta"):
             spent = result.metrics[-1]["epsilon"]
             print(
-                f"Privacy: epsilon {spent:.3g} at delta {aggregation.delta:g} per client, "
-                "for the model alone."
+                f"Privacy: epsilon {spent:.3g} at delta {delta:g} per client, for the model alone."
             )
         return result, folder
+
+
+def run(
+    process: Any,
+    data: "FederatedData",
+    model_fn: Callable[[], Any],
+    callbacks: Sequence[Part],
+    **arguments: Any,
+) -> "Result":
+    """`training.run`, for any builder's process."""
+    from tff_fl.rounds.info import info_of
+
+    if info_of(process) is None:
+        arguments["model_fn"] = model_fn
+    if callbacks:
+        arguments["callbacks"] = [part.make() for part in callbacks]
+    return tff_fl.training.run(process, data, **arguments)
 
 
 def load_data(

@@ -7,10 +7,12 @@ import pytest
 import tff_fl
 from experiments import emnist, publish
 from experiments.cli.algorithm_flags import Algorithm
+from experiments.cli.builders import ALGORITHMS, read_builder
 from experiments.cli.options import Options
 from experiments.reports.baseline import all_baselines
 from experiments.reports.recorded import BYTES, read_run
 from experiments.tasks.classifier import classifier_fn
+from experiments.tasks.measures import Measures
 from experiments.tasks.shrinking import read_shrinking
 from tests.experiments.written_runs import flags_of, read_csv, write_run
 
@@ -70,9 +72,9 @@ def test_a_baseline_trains_for_two_rounds(name, small_data, tmp_path, local):
     data, model = tff_fl.data.load(small_data, **reader), options.take("model")
     factory = getattr(tff_fl.models, model.replace("2nn", "two_nn"))
     build = read_shrinking(options)(lambda: factory(data.input_shape, data.num_classes))
-    model_fn = classifier_fn(build, data)
-    rounds = {"clients_per_round": COHORT}
-    process = Algorithm(options).build(model_fn, len(data.train), rounds, tmp_path)
+    model_fn = classifier_fn(build, data, Measures(options))
+    algorithm = Algorithm(options, read_builder(options, ALGORITHMS))
+    process = algorithm.build(model_fn, len(data.train), COHORT)
     batch = options.take("client_batch_size")
     cohort = [tff_fl.Client(id, data.train.dataset(id, batch)) for id in range(COHORT)]
 

@@ -1,0 +1,112 @@
+"""The builder that `--algorithm` names, and which of the standard arguments it takes."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import tff_fl
+
+from .options import Options
+from .specs import Part, Spec
+
+_CLIENT = ("client_optimizer", "client_learning_rate_decay", "client_schedule")
+_SERVER = ("server_optimizer", "server_schedule", "client_weighting")
+_OPEN = (*_CLIENT, *_SERVER, "rules", "aggregator", "privacy")
+# What each takes besides the seed. Its signature would say so only once TensorFlow has started.
+BUILT_IN = {
+    "submodel": (*_OPEN, "keep", "selection", "average", "rescale"),
+    "fed_avg": (*_OPEN, "proximal_strength"),
+    "fed_sgd": _SERVER,
+    "scaffold": (*_CLIENT, *_SERVER, "population"),
+    "gossip": (*_CLIENT, "mixing", "init"),
+    "keyed": (*_OPEN, "layer", "max_keys"),
+}
+ALGORITHMS = [name for name in BUILT_IN if name != "keyed"]  # That one is the text binary's.
+_STANDARD = {"seed"}.union(*BUILT_IN.values())
+
+
+def needs(argument: str) -> str:
+    """For the flags that give this argument."""
+    takers = sorted(name for name in ALGORITHMS if argument in BUILT_IN[name])
+    others = [name for name in ALGORITHMS if name not in takers]
+    own = f"or a builder of your own that takes {argument}"
+    if len(others) == 1:
+        return f"an algorithm other than {others[0]}, {own}"
+    return f"--algorithm={' or '.join(takers)}, {own}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Builder:
+    """A built-in one."""
+
+    name: str
+
+    def names(self, argument: str) -> bool:
+        return argument in ("seed", *BUILT_IN[self.name])
+
+    def takes(self, argument: str) -> bool:
+        """Whether it names the argument or takes any. Its rules bring `population` with them."""
+        return self.names(argument) or (argument == "population" and self.names("rules"))
+
+    def wants(self, argument: str, options: Options, flag: str | None = None) -> bool:
+        """Whether it is to get the value of the flag, which by default has the same name."""
+        return self.names(argument) and (flag or argument) in options.flags
+
+    def call(self, model_fn: Any, arguments: Mapping[str, Any]) -> Any:
+        suffix = "_fed_avg" if self.name in ("submodel", "keyed") else ""
+        return getattr(tff_fl, f"build_{self.name}{suffix}")(model_fn, **arguments)
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnBuilder(Builder):
+    """The user's. Its own defaults stand unless a flag is given."""
+
+    part: Part
+
+    def names(self, argument: str) -> bool:
+        return argument in self.part.parameters
+
+    def takes(self, argument: str) -> bool:
+        return self.names(argument) or self.part.takes_any
+
+    def wants(self, argument: str, options: Options, flag: str | None = None) -> bool:
+        flag = flag or argument
+        if flag not in options.flags or not self.takes(argument):
+            return False
+        return options.given(flag) or self.part.requires(argument)
+
+    def call(self, model_fn: Any, arguments: Mapping[str, Any]) -> Any:
+        from tff_fl.rounds import Process
+        from tff_fl.rounds.info import info_of
+
+        unset = {name: None for name in _STANDARD if self.part.requires(name)}
+        if "rules" in unset:
+            arguments = {"rules": [], **arguments}
+        process = self.part.make()(model_fn, **unset | dict(arguments))
+        said = f"--algorithm={self.part.spec}"
+        if not isinstance(process, Process):
+            raise TypeError(
+                f"{said} returned a {type(process).__name__}. Return a process, which has "
+                "initialize, next and get_model_weights."
+            )
+        if arguments.get("privacy") and not getattr(info_of(process), "privacy", None):
+            raise ValueError(
+                f"{said} was given privacy, and its process's info has none, so no epsilon could "
+                "be reported. Pass it on to one of tff_fl's builders, and keep that one's round."
+            )
+        return process
+
+
+def read_builder(options: Options, built_in: list[str]) -> Builder:
+    spec = Spec.parse("algorithm", options.take("algorithm"))
+    if not spec.is_built_in:
+        options.settle("algorithm", part := Part(spec, reserved=_STANDARD))
+        return OwnBuilder(spec.name, part)
+    if spec.target not in built_in:
+        raise ValueError(
+            f"--algorithm={spec.target} is unknown. Use {', '.join(built_in)} or "
+            "package.module:builder."
+        )
+    if spec.fields:
+        raise ValueError(f"--algorithm={spec.target} has no fields. Its settings are flags.")
+    return Builder(spec.target)
