@@ -53,6 +53,20 @@ def test_steps_are_the_first_batches_of_endless_epochs(steps):
     assert batches(train.dataset(0, 7, steps=steps)) == expected
 
 
+def test_many_epochs_of_a_large_client_are_the_same_batches_without_the_copies():
+    small, large = (numbered(width=width).train for width in (3, 200_000))
+    dataset = large.dataset(0, 7, seed=2, steps=13)
+    assert batches(dataset) == batches(small.dataset(0, 7, seed=2, steps=13))
+    assert dataset.element_spec == large.element_spec
+    assert len(dataset._as_serialized_graph().numpy()) < 1.01 * large.arrays(0)[0].nbytes
+
+
+@pytest.mark.parametrize("length", [{"epochs": 10**12}, {"steps": 10**12}])
+def test_an_absurd_round_is_refused_at_once(length):
+    with pytest.raises(ValueError, match=r"'a' would train on .*fewer epochs or steps"):
+        numbered().train.dataset(0, 7, **length)
+
+
 def test_a_client_smaller_than_a_batch_takes_every_step():
     assert batches(numbered().train.dataset(1, 7, steps=3)) == [[23]] * 3
 

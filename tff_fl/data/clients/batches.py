@@ -40,3 +40,15 @@ def cut_into_batches(
         input_dataset=batches, serialized_options=dataset_options.without_tuning(), **signature
     )
     return tf.data.experimental.from_variant(plain, spec)
+
+
+def gather_batches(
+    x: np.ndarray,
+    y: np.ndarray,
+    order: np.ndarray,
+    sizes: Sequence[int],
+) -> tf.data.Dataset:
+    """Like `cut_into_batches(x[order], y[order], ...)`, but it holds each example only once."""
+    whole = tf.constant(x), tf.constant(y)
+    places = cut_into_batches(order, order, sizes, batched_spec(order, order))
+    return places.map(lambda rows, _: tuple(tf.gather(part, rows) for part in whole))

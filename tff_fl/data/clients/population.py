@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _CHUNK_EXAMPLES = 2000
 _CHUNK_BYTES = 32 * 2**20  # TFF's stock runtime refuses a dataset above 100 MiB.
+_MOST_EXAMPLES_A_ROUND = 10**8  # For one client. Their order alone takes 400 MB.
 _NO_ROWS = np.zeros(0, np.int64)
 
 
@@ -106,10 +107,19 @@ class Population:
         if not sizes:
             return self._batches(rows, [batch_size])
         whole_epochs, further = divmod(steps, len(sizes))
-        orders = [generator.permutation(rows) for _ in range(whole_epochs)]
-        if further:
-            orders.append(generator.permutation(rows)[: further * batch_size])
-        return self._batches(np.concatenate(orders), sizes)
+        if (total := whole_epochs * len(rows) + further * batch_size) > _MOST_EXAMPLES_A_ROUND:
+            raise ValueError(
+                f"Client {self._names[id]!r} would train on {total:,} examples in one round, and "
+                f"{_MOST_EXAMPLES_A_ROUND:,} is the most. Ask for fewer epochs or steps."
+            )
+        order = np.empty(total, np.int32)
+        for start in range(0, total, len(rows)):
+            order[start : start + len(rows)] = generator.permutation(len(rows))[: total - start]
+        if total <= len(rows) or total * self._example_bytes <= _CHUNK_BYTES:
+            return self._batches(rows[order], sizes)
+        from tff_fl.data.clients.batches import gather_batches
+
+        return gather_batches(*self._examples.take(rows), order, sizes)
 
     def evaluation_datasets(
         self, batch_size: int, *, by_client: bool
@@ -123,10 +133,13 @@ class Population:
         parts = self._rows if by_client else dict(enumerate(self._chunks()))
         return ((id, self._batches(rows, [batch_size])) for id, rows in parts.items() if len(rows))
 
+    @functools.cached_property
+    def _example_bytes(self) -> int:
+        return sum(a.itemsize * math.prod(a.shape[1:]) for a in self._examples.take(_NO_ROWS))
+
     def _chunks(self) -> list[np.ndarray]:
         rows = np.concatenate([_NO_ROWS, *self._rows.values()])
-        example_bytes = sum(part.nbytes for part in self._examples.take(rows[:1]))
-        most = max(1, min(_CHUNK_EXAMPLES, _CHUNK_BYTES // max(1, example_bytes)))
+        most = max(1, min(_CHUNK_EXAMPLES, _CHUNK_BYTES // max(1, self._example_bytes)))
         return np.array_split(rows, max(1, math.ceil(len(rows) / most)))
 
     def _batches(self, rows: np.ndarray, sizes: Sequence[int]) -> "tf.data.Dataset":
