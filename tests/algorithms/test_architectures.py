@@ -22,8 +22,8 @@ def resnet():
     return tf.keras.Model(images, layers.Dense(p.CLASSES)(layers.GlobalAveragePooling2D()(x)))
 
 
-def stacked_gru():
-    recurrent = [layers.GRU(6, return_sequences=True), layers.GRU(4)]
+def gru_and_lstm():
+    recurrent = [layers.GRU(6, return_sequences=True), layers.LSTM(4)]
     return tf.keras.Sequential([layers.Input([4, 2]), *recurrent, layers.Dense(p.CLASSES)])
 
 
@@ -67,7 +67,7 @@ def keras_step(model, x, y):
 
 
 @pytest.mark.parametrize(
-    ("keras_model", "groups"), [(resnet, 2), (stacked_gru, 2), (transformer, 3)]
+    ("keras_model", "groups"), [(resnet, 2), (gru_and_lstm, 2), (transformer, 3)]
 )
 def test_a_clients_step_is_that_of_the_exported_keras_model(keras_model, groups):
     model = keras_model()

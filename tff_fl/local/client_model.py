@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import tensorflow as tf
 
 from tff_fl import private_api, seeds
-from tff_fl.local import strided_convolutions
+from tff_fl.local import fast_recurrence, strided_convolutions
 from tff_fl.local.model_spec import ModelFn, ModelWeights, build_model
 from tff_fl.local.objective import Batch
 
@@ -29,6 +29,7 @@ class ClientModel:
         self._model = build_model(model_fn, 0)
         self.keras_model, self.objective = self._model.parts.model, self._model.objective
         strided_convolutions.subsample_first(self.keras_model)
+        fast_recurrence.speed_up(self.keras_model)
         self.variables = ModelWeights(
             list(self._model.trainable_variables), list(self._model.non_trainable_variables)
         )

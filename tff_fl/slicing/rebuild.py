@@ -42,6 +42,14 @@ def replace_call(layer: Layer, call: Callable[..., Any]) -> None:
     vars(layer)["call"] = call
 
 
+def replace_innermost_call(layer: Layer, call: Callable[..., Any]) -> None:
+    """Likewise, but inside any scaling of the layer's input."""
+    if hasattr(scaling := layer.call, "unscaled"):
+        scaling.unscaled = call
+    else:
+        replace_call(layer, call)
+
+
 class _Builder:
     def __init__(self, changes: Changes) -> None:
         self._changes = changes

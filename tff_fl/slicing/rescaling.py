@@ -90,13 +90,13 @@ def _scale_first_input(layer: Layer, by_axis: Mapping[int, np.ndarray]) -> None:
     vars(layer).pop("call", None)
     if not by_axis:
         return
-    plain_call = layer.call
 
     def call(inputs: Any, *args: Any, **kwargs: Any) -> Any:
         first, *states = tf.nest.flatten(inputs)
         scaled = tf.nest.pack_sequence_as(inputs, [_scaled(first, by_axis), *states])
-        return plain_call(scaled, *args, **kwargs)
+        return vars(call)["unscaled"](scaled, *args, **kwargs)
 
+    vars(call)["unscaled"] = layer.call
     replace_call(layer, call)
 
 
