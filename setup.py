@@ -27,7 +27,7 @@ TFF_REQUIREMENTS = [
     "typing-extensions==4.5.*",
 ]
 OWN_REQUIREMENTS = [
-    "filelock>=3.12",
+    "filelock>=3.30",
     "matplotlib>=3.7",
     "networkx>=3.1",
     "pandas>=2.1,<3",

@@ -8,7 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-SECTION = "behaviour"  # Of run.json.
+SECTION, PARAMETERS = "behaviour", "parameters"  # Of run.json.
+CODE = "the code of "  # Begins the name of a parameter that is a digest.
 _NEAR_ZERO = 0.01
 _OPERATOR_SETTING = re.compile(r"(?P<layer>(?P<operator>tf\..+?)(_\d+)?)\.(?P<setting>\w+)")
 
@@ -20,6 +21,17 @@ Behaviour = Mapping[str, Any]
 def differences(first: Behaviour, second: Behaviour) -> list[str]:
     """What only one of them measured is no difference, so a later release may measure more."""
     return [name for name in first if name in second and not _agree(first[name], second[name])]
+
+
+def changed_parameters(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """Of those that both have, as sentences. A later release may give a rule another field."""
+    return [
+        f"{name} changed"
+        if name.startswith(CODE)
+        else f"{name} was {was} and is now {second[name]}"
+        for name, was in first.items()
+        if name in second and was != second[name]
+    ]
 
 
 def with_stable_names(model: Mapping[str, Any]) -> dict[str, Any]:

@@ -222,6 +222,48 @@ def adds_private_noise(aggregation: tff.templates.AggregationProcess) -> bool:
     return "dp_query_metrics" in str(aggregation.next.type_signature.result.measurements)
 
 
+def content_of(computation: tff.Computation) -> tuple[list[float], list[str]]:
+    """Its float literals and scalars, and its ops with their other constants.
+
+    TFF's aggregators keep some parameters, such as a clipping norm, only in a traced computation.
+    """
+    floats: list[float] = []
+    rest: list[str] = []
+
+    def read(message: Any) -> None:
+        kind = message.DESCRIPTOR.name
+        if kind == "Any":
+            graph = tf.compat.v1.GraphDef.FromString(message.value)
+            # Functions have generated names, and no order that lasts.
+            bodies = sorted((f.node_def for f in graph.library.function), key=constants_in)
+            for body in graph.node, *bodies:
+                rest.extend(sorted(node.op for node in body))
+                for text, is_float in constants_in(body):
+                    floats.append(float(text)) if is_float else rest.append(text)
+        elif kind in ("FloatList", "DoubleList"):
+            floats.extend(float(f"{value:.7g}") for value in message.value)
+        elif kind.endswith("List"):
+            rest.append(str(message))
+        else:
+            for field, value in message.ListFields():
+                if field.message_type and field.name != "type":
+                    for part in value if field.label == field.LABEL_REPEATED else [value]:
+                        read(part)
+
+    def constants_in(nodes: Any) -> list[tuple[str, bool]]:
+        values = [tf.make_ndarray(n.attr["value"].tensor) for n in nodes if n.op == "Const"]
+        return [
+            (str(value[()]), True)
+            if value.ndim == 0 and value.dtype.kind == "f"
+            else (str(value.tolist()), False)
+            for value in values
+            if value.dtype != object  # Assertions' messages hold generated names.
+        ]
+
+    read(tff.framework.serialize_computation(computation))
+    return floats, rest
+
+
 # The runtime.
 
 # A resource of this name is made anew by each run of its op, and freed with its last handle.

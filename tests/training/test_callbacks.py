@@ -134,8 +134,11 @@ def test_choosing_needs_validation_clients(kind, tmp_path):
     with pytest.raises(ValueError, match="validation_fraction"):
         runs.run_numpy(tmp_path / "run", 2, callbacks=[kind()])
     assert not (tmp_path / "run").exists()
-    with pytest.raises(ValueError, match="no column validation_auc.*validation_loss"):
-        kind("validation_auc", mode="max")._best([{"round": 1, "validation_loss": 1}])
+
+
+def test_a_metric_that_the_run_lacks_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"no column validation_auc.*validation_loss"):
+        run(tmp_path, 9, BestModel("validation_auc", mode="max"))
 
 
 def test_a_callback_of_ones_own_stops_between_evaluations(tmp_path):

@@ -50,7 +50,7 @@ def model_fn_with(edit=None):
 
 @pytest.fixture(scope="module")
 def original():
-    return probe.measure(model_fn_with(), {}, None, runs.small_data())
+    return probe.measure(tff_fl.ProcessInfo("", model_fn_with()), runs.small_data())
 
 
 @pytest.mark.parametrize(
@@ -67,12 +67,14 @@ def original():
     ],
 )
 def test_an_edit_shows(original, edit, figure):
-    edited = probe.measure(model_fn_with(edit), {}, None, runs.small_data())
+    edited = probe.measure(tff_fl.ProcessInfo("", model_fn_with(edit)), runs.small_data())
     assert f"the model's {figure}" in behaviour.differences(original, edited)
 
 
 def test_rounding_the_seed_and_the_examples_play_no_part(original):
-    other = probe.measure(model_fn_with("rounding"), {}, None, runs.small_data(shift=5, seed=3))
+    other = probe.measure(
+        tff_fl.ProcessInfo("", model_fn_with("rounding")), runs.small_data(shift=5, seed=3)
+    )
     assert other.keys() == original.keys() and other != original
     assert not behaviour.differences(original, other)
 
@@ -93,7 +95,7 @@ def scaled_loss(factor, ending=None):
 def forget_the_behaviour(folder):
     """As the first release wrote it."""
     record = json.loads((folder / "run.json").read_text())
-    del record["behaviour"], record["provenance"]
+    del record["behaviour"], record["parameters"], record["provenance"]
     (folder / "run.json").write_text(json.dumps(record))
 
 

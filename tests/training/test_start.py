@@ -11,10 +11,8 @@ def test_a_users_own_process_starts_from_the_given_keras_weights(local, tmp_path
     ours = runs.fed_avg(rate=0.0)
     parts = ours.initialize, ours.next, ours.get_model_weights, ours.set_model_weights
     own, data = tff.learning.templates.LearningProcess(*parts), runs.small_data()
-    with pytest.raises(ValueError, match="Pass model_fn="):
-        runs.run(own, data, tmp_path, 1)
     weights = p.mlp().get_weights()
-    result = runs.run(own, data, tmp_path, 1, model_fn=p.mlp_fn, initial_weights=weights)
+    result = runs.run(own, data, tmp_path, 1, initial_weights=weights)
     p.assert_close(result.model.get_weights(), weights)
 
 

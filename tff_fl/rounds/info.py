@@ -54,7 +54,8 @@ class ProcessInfo:
     Attributes:
       name: The method's, for `run.json`.
       model_fn: The server's model.
-      settings: All else that decides the result. A run resumes only with the same.
+      settings: All else that decides the result. A run resumes only with the same. One whose
+        name ends in `model_fn` is compared as `model_fn` is, by what its model computes.
       seed: That of the run's sampling and shuffling.
       cohort_size: The number of clients that every round needs, if it is fixed.
       privacy: If set, a run draws secret cohorts and reports epsilon.

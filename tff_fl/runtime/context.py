@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import tensorflow_federated as tff
 
-from tff_fl.runtime import arguments, blocks, compiler, results, schedule, steps
+from tff_fl.runtime import arguments, compiler, passes, results, schedule, steps
 from tff_fl.runtime.cancellation import Cancellation, interruptibly
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class _Program:
         self._write = results.writer(computation.type_signature.result)
 
     def run(
-        self, argument: arguments.Argument, workers: blocks.Workers, cancellation: Cancellation
+        self, argument: arguments.Argument, workers: passes.Workers, cancellation: Cancellation
     ) -> Any:
         flow = self._flow
         given = dict(zip(flow.parameters, argument.leaves, strict=True))
@@ -35,7 +35,7 @@ class _Program:
         for stage in self._stages:
             steps.run(stage.server_steps, values, cancellation)
             if stage.client_pass is not None:
-                blocks.run_pass(stage.client_pass, values, clients, workers, cancellation)
+                passes.run_pass(stage.client_pass, values, clients, workers, cancellation)
             for held in values, *clients:
                 for slot in held.keys() - stage.needed_later:
                     del held[slot]
@@ -63,7 +63,7 @@ def _cached(cache: dict[tuple[int, ...], T], owners: list[Any], make: Callable[[
 
 
 class _Context(tff.framework.SyncContext):
-    def __init__(self, workers: blocks.Workers, server: concurrent.futures.Executor) -> None:
+    def __init__(self, workers: passes.Workers, server: concurrent.futures.Executor) -> None:
         self._workers = workers
         self._server = server
 
@@ -80,7 +80,7 @@ class _Context(tff.framework.SyncContext):
 
 
 @contextlib.contextmanager
-def installed(workers: blocks.Workers) -> Iterator[None]:
+def installed(workers: passes.Workers) -> Iterator[None]:
     with (
         concurrent.futures.ThreadPoolExecutor(1, "tff_fl_server") as server,
         tff.framework.get_context_stack().install(_Context(workers, server)),

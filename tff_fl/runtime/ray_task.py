@@ -22,11 +22,11 @@ def run_block(pass_name: str, client_pass: Any, call_name: str, shared: Any, blo
     arguments = _THREAD.submit(_load, pass_name, client_pass, call_name, shared, block).result()
     import tensorflow as tf
 
-    from tff_fl.runtime import blocks, cancellation
+    from tff_fl.runtime import cancellation, passes
 
     try:
         result = cancellation.interruptibly(
-            _THREAD, lambda stop: blocks.run_block(*arguments, stop)
+            _THREAD, lambda stop: passes.run_block(*arguments, stop)
         )
     except (tf.errors.OpError, ValueError, NotImplementedError) as error:
         return pickle.dumps(error)

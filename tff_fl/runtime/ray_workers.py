@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import ray
 
-from tff_fl.runtime import blocks, ray_task, steps
+from tff_fl.runtime import passes, ray_task, steps
 from tff_fl.runtime.cancellation import Cancellation
 from tff_fl.runtime.schedule import ClientPass
 
@@ -34,7 +34,7 @@ class RayWorkers:
 
     def prepare(
         self, client_pass: ClientPass, shared: steps.Values, cancellation: Cancellation
-    ) -> blocks.Submit:
+    ) -> passes.Submit:
         if client_pass not in self._passes:
             self._passes[client_pass] = _publish(client_pass)
         common = client_pass.name, self._passes[client_pass], uuid.uuid4().hex, _publish(shared)
@@ -51,9 +51,9 @@ class RayWorkers:
             again.daemon = True
             again.start()
 
-        def submit(block: blocks.Block) -> "concurrent.futures.Future[blocks.BlockResult]":
+        def submit(block: passes.Block) -> "concurrent.futures.Future[passes.BlockResult]":
             cancellation.check()
-            outcome: concurrent.futures.Future[blocks.BlockResult] = concurrent.futures.Future()
+            outcome: concurrent.futures.Future[passes.BlockResult] = concurrent.futures.Future()
             first = block.first
 
             def finish(answer: "concurrent.futures.Future[bytes]") -> None:

@@ -4,7 +4,7 @@ import concurrent.futures
 import contextlib
 from collections.abc import Iterator
 
-from tff_fl.runtime import blocks, steps
+from tff_fl.runtime import passes, steps
 from tff_fl.runtime.cancellation import Cancellation
 from tff_fl.runtime.schedule import ClientPass
 
@@ -19,9 +19,9 @@ class ThreadWorkers:
 
     def prepare(
         self, client_pass: ClientPass, shared: steps.Values, cancellation: Cancellation
-    ) -> blocks.Submit:
+    ) -> passes.Submit:
         return lambda block: self._threads.submit(
-            blocks.run_block, client_pass, shared, block, cancellation.child()
+            passes.run_block, client_pass, shared, block, cancellation.child()
         )
 
 

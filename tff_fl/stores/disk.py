@@ -5,7 +5,6 @@ client state is an `.npz` file, named so that a new value never overwrites one t
 """
 
 import contextlib
-import fcntl
 import json
 import numbers
 import os
@@ -14,6 +13,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import filelock
 import numpy as np
 
 from tff_fl import durable
@@ -79,7 +79,7 @@ class DiskStore(Store):
         self.path.mkdir(parents=True, exist_ok=True)
         folder = os.open(self.path, os.O_RDONLY)
         try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
+            filelock.lock_descriptor(folder)  # The folder itself, which holds no other file.
             yield
         finally:
             os.close(folder)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 import tree
 
 from tff_fl import durable
@@ -15,6 +16,7 @@ from tff_fl.stores.store import Store
 from tff_fl.training import folder
 
 _KEPT = 2
+_PLAIN_STATE = "Make the state a fixed nest of lists, tuples and dicts, of arrays and plain values."
 _NAME = re.compile(r"round_(\d+)\.npz")
 
 
@@ -110,6 +112,31 @@ def _storable(leaf: Any) -> np.ndarray:
     return array.astype(np.bytes_) if array.dtype == object else array
 
 
+def _restored(array: np.ndarray, first: Any, path: Path) -> Any:
+    """As the kind of value that the first state has in its place."""
+    if first is None and array.dtype.kind == "S" and array == b"None":
+        return None
+    if isinstance(first, tf.Tensor):
+        return tf.constant(array)
+    if type(first) in (bool, int, float, str) and array.ndim == 0:
+        return array.item()
+    if _is_opaque(first):
+        raise ValueError(f"{path} cannot give back a {type(first).__name__}. {_PLAIN_STATE}")
+    return array[()]
+
+
+def _is_opaque(leaf: Any) -> bool:
+    return not (leaf is None or isinstance(leaf, np.ndarray | tf.Tensor) or np.isscalar(leaf))
+
+
+def unresumable(first_state: Any, state: Any) -> str | None:
+    """Why `state` could not be read back from a checkpoint, if so."""
+    first, now = dict(_named_leaves(first_state)), dict(_named_leaves(state))
+    faults = [f"{n} is a {type(leaf).__name__}" for n, leaf in now.items() if _is_opaque(leaf)]
+    faults += [f"{name} comes or goes" for name in sorted(first.keys() ^ now.keys())]
+    return f"This run cannot be resumed, since {faults[0]}. {_PLAIN_STATE}" if faults else None
+
+
 def _read(path: Path, first_state: Any) -> Snapshot | None:
     try:
         with np.load(path, allow_pickle=False) as archive:
@@ -131,7 +158,7 @@ def _read(path: Path, first_state: Any) -> Snapshot | None:
         )
     if not arrays.keys() >= set(names):
         return None
-    leaves = [arrays[name][()] for name in names]
+    leaves = [_restored(arrays[name], first, path) for name, first in _named_leaves(first_state)]
     history = json.loads(arrays["history"].tobytes())
     state = tree.unflatten_as(first_state, leaves)
     return Snapshot(state, tuple(history["rows"]), tuple(history["warnings"]))

@@ -165,6 +165,8 @@ def _require_same(folder: Path, stored: Record, record: Record) -> None:
         if section == behaviour.SECTION:
             changed = [f"{name} changed" for name in behaviour.differences(before, now)]
             refuse(folder, "different code for its model, loss, metrics or selection", changed)
+        elif section == behaviour.PARAMETERS:
+            refuse(folder, "different parameters", behaviour.changed_parameters(before, now))
         elif section != PROVENANCE:
             changes = [
                 f"{name} was {before.get(name, 'unset')} and is now {now.get(name, 'unset')}"

@@ -15,7 +15,7 @@ from tff_fl.rounds.info import Process, ProcessInfo
 from tff_fl.stores.store import Store
 from tff_fl.training import columns, events, folder, results, unprobed
 from tff_fl.training.callbacks import Callbacks
-from tff_fl.training.checkpoints import Checkpoints, Snapshot
+from tff_fl.training.checkpoints import Checkpoints, Snapshot, unresumable
 from tff_fl.training.cohorts import Cohorts
 from tff_fl.training.damage import Damage
 from tff_fl.training.evaluator import Evaluator
@@ -220,6 +220,8 @@ class Loop:
         output = self._process.next(before.state, next(cohorts))
         row = {"round": number, "seconds": round(time.perf_counter() - began, 4)}
         state, metrics = _state_and_metrics(output)
+        if number == 1 and (fault := unresumable(before.state, state)):
+            self._messages.warn(fault)
         row |= self._columns(metrics)
         if privacy := self._info.privacy:
             row["epsilon"] = privacy.epsilon(number, len(self._data.train))

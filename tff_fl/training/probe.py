@@ -28,13 +28,17 @@ def measure(info: ProcessInfo, data: FederatedData) -> dict[str, Any]:
     with tf.device("/CPU:0"):  # A GPU may multiply with ten bits.
         model = _Probe(info.model_fn, data)
         figures = model.figures("the model")
-        if submodel_fn := info.settings.get("submodel_fn"):
-            figures |= _Probe(submodel_fn, data).figures("submodel_fn")
+        for name, model_fn in further_models(info).items():
+            figures |= _Probe(model_fn, data).figures(name)
         if info.choices:
             clients = len(data.train) + len(data.validation or ())
             first, again = (info.choices(model.weights, clients) for _ in range(2))
             figures |= {n: digest(c) for n, c in first.items() if digest(c) == digest(again[n])}
     return figures
+
+
+def further_models(info: ProcessInfo) -> dict[str, ModelFn]:
+    return {n: fn for n, fn in info.settings.items() if n.endswith("model_fn") and callable(fn)}
 
 
 class _Probe:

@@ -18,6 +18,7 @@ from tff_fl.training import description, folder, probe, saved_model, trainee, wr
 from tff_fl.training.callbacks import AfterRound, Callback, Callbacks
 from tff_fl.training.cohorts import Cohorts
 from tff_fl.training.loop import Loop, Schedule
+from tff_fl.training.parameters import describe_parameters
 from tff_fl.training.privacy import require_accountable
 from tff_fl.training.results import Result
 
@@ -80,8 +81,9 @@ def run(
     trainee.require_process(process, sets_weights=initial_weights is not None)
     path = Path(output_dir).expanduser()
     info = trainee.info_for(process, model_fn, not start_afresh and folder.names_no_algorithm(path))
+    cohort_size = info.privacy.clients_per_round if info.privacy else info.cohort_size
     if clients_per_round is None:
-        clients_per_round = info.cohort_size or min(10, len(data.train))
+        clients_per_round = cohort_size or min(10, len(data.train))
     cohorts = Cohorts(
         clients_per_round,
         client_batch_size,
@@ -91,7 +93,7 @@ def run(
         bool(secret_cohorts or info.privacy) or None,
     )
     cohorts.require_enough(data.train)
-    cohorts.require_size(info.privacy.clients_per_round if info.privacy else info.cohort_size)
+    cohorts.require_size(cohort_size)
     if info.privacy:
         require_accountable(info.privacy, data)
     all_callbacks = Callbacks(callbacks, path)
@@ -120,6 +122,7 @@ def run(
     )
     later = {  # The sections that a folder of the first release lacks.
         behaviour.SECTION: probe.measure(info, data),
+        behaviour.PARAMETERS: _parameters(info, all_callbacks),
         folder.PROVENANCE: dict(provenance or {}),
     }
     state = process.initialize()
@@ -147,6 +150,14 @@ def run(
                 durable.write_text(path / name, text)
 
         return loop.finish(loop.train(snapshot, progress, begin))
+
+
+def _parameters(info: ProcessInfo, callbacks: Callbacks) -> dict[str, object]:
+    models = probe.further_models(info)
+    settings = {name: value for name, value in info.settings.items() if name not in models}
+    if info.privacy:  # Its fields say all that its aggregator would, and more clearly.
+        settings = {"privacy": info.privacy} | settings | {"aggregator": None}
+    return describe_parameters(settings | {"callbacks": callbacks.deciding})
 
 
 def _store(process: Process, info: ProcessInfo, path: Path, schedule: Schedule) -> Store | None:

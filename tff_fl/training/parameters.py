@@ -1,0 +1,164 @@
+"""Looks inside settings such as rules, aggregators and schedules, for their fields and their code.
+
+The result is flat, as in `{"rules[0].strength": 0.1}`, and is stored. Only a name that two records
+share is compared, so each object also gives its type, and each container its size or its keys.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import enum
+import functools
+import math
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_fl import behaviour, private_api
+from tff_fl.training import user_code
+from tff_fl.training.description import digest
+
+_PLAIN = (str, bool, int, float, type(None))
+_LONGEST_LIST = 20
+# Whoever defines these, their attributes are parameters.
+_OPEN = (
+    types.SimpleNamespace,
+    argparse.Namespace,
+    tff.aggregators.WeightedAggregationFactory,
+    tff.aggregators.UnweightedAggregationFactory,
+)
+
+
+def describe_parameters(settings: Mapping[str, Any]) -> dict[str, Any]:
+    walk = _Walk()
+    for name, value in settings.items():
+        if not isinstance(value, _PLAIN):  # The other sections of the record have those.
+            walk.visit(name, value)
+    return walk.found
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.found: dict[str, Any] = {}
+        # It holds the objects, so that no id is used again.
+        self._seen: dict[tuple[int, frozenset[str]], Any] = {}
+
+    def visit(self, path: str, value: Any, mentioned: frozenset[str] = frozenset()) -> None:
+        """`mentioned` has the names in the user's function that reads `value`, if one does."""
+        if isinstance(value, list) and "append" in mentioned:  # A log, not a setting.
+            return
+        if isinstance(value, tf.Tensor | tf.Variable):
+            with contextlib.suppress(AttributeError, NotImplementedError):  # Left by a trace.
+                self.visit(path, value.numpy())
+        elif isinstance(value, np.ndarray | np.generic):
+            is_short = value.size <= _LONGEST_LIST or value.dtype == object
+            self.visit(path, value.tolist() if is_short else digest(value))
+        elif isinstance(value, bytes | enum.Enum | tf.DType | range):
+            self.found[path] = str(value)
+        elif isinstance(value, _PLAIN):
+            self.found[path] = _storable(value)
+        elif isinstance(value, set | frozenset):
+            self.visit(path, sorted(each for each in map(str, value) if " at 0x" not in each))
+        elif isinstance(value, list | tuple) and all(isinstance(v, _PLAIN) for v in value):
+            parts = list(map(_storable, value))
+            self.found[path] = parts if len(parts) <= _LONGEST_LIST else user_code.digest(parts)
+        else:
+            mentioned = frozenset() if callable(value) else mentioned
+            if (id(value), mentioned) not in self._seen:
+                self._seen[id(value), mentioned] = value
+                self._inside(path, value, mentioned)
+
+    def _inside(self, path: str, value: Any, mentioned: frozenset[str]) -> None:
+        if isinstance(value, types.ModuleType):
+            if user_code.is_users(value):
+                named = {name: part for name, part in vars(value).items() if name in mentioned}
+                self._members(path, named, mentioned)
+        elif isinstance(value, list | tuple) and not hasattr(value, "_asdict"):
+            self.found[path] = [type(part).__name__ for part in value]
+            for at, part in enumerate(value):
+                self.visit(f"{path}[{at}]", part)
+        elif isinstance(value, Mapping):
+            items = _narrowed({str(k): v for k, v in value.items()}, mentioned)
+            self.found[path] = sorted(items)
+            self._members(path, items, mentioned)
+        elif isinstance(value, tff.Computation):
+            floats, rest = private_api.content_of(value)
+            self.visit(f"the constants of {path}", floats)
+            self.found[f"{behaviour.CODE}{path}"] = user_code.digest(rest)
+        elif isinstance(value, functools.partial):
+            self.visit(path, value.func)
+            self._members(path, {"args": value.args, "keywords": value.keywords})
+        elif isinstance(value, types.MethodType):
+            self.visit(path, value.__func__)
+            self.visit(f"{path}.self", value.__self__, user_code.names_in(value.__func__))
+        elif isinstance(value, tf.types.experimental.GenericFunction):
+            self.visit(path, value.python_function)
+        elif isinstance(value, types.FunctionType):
+            self.found.setdefault(path, value.__name__)
+            self._code(path, {"": value})
+        elif isinstance(value, type):
+            self.found[path] = value.__name__
+            self._class(path, value)
+        else:
+            self.found[path] = getattr(value, "__name__", type(value).__name__)
+            self._members(path, _narrowed(_attributes(value), mentioned), mentioned)
+            self._class(path, type(value))
+
+    def _members(
+        self, path: str, members: Mapping[str, Any], mentioned: frozenset[str] = frozenset()
+    ) -> None:
+        for name, value in members.items():
+            self.visit(f"{path}.{name}", value, mentioned)
+
+    def _class(self, path: str, kind: type) -> None:
+        # TFF defines some factories inside functions, and their parameters are then in closures.
+        bases = [b for b in kind.__mro__ if user_code.is_users(b) or "<locals>" in b.__qualname__]
+        methods, constants = user_code.members_of(bases)
+        self._members(path, constants)
+        self._code(path, methods)
+
+    def _code(self, path: str, functions: Mapping[str, types.FunctionType]) -> None:
+        """The user's code counts with what it reads. Of a library's, only the latter does."""
+        if own := {name: f for name, f in functions.items() if user_code.is_users(f)}:
+            name = f"{behaviour.CODE}{path} in Python {user_code.PYTHON}"
+            self.found[name] = user_code.digest_of_code(own)
+        for name, function in functions.items():
+            mentioned = user_code.names_in(function) if name in own else frozenset()
+            for variable, value in user_code.read_by(function).items():
+                if name in own or not isinstance(value, types.FunctionType):
+                    self.visit(f"{path}.{variable}", value, mentioned)
+                elif (id(value), mentioned) not in self._seen:
+                    self._seen[id(value), mentioned] = value
+                    # A library's own helpers add nothing to a name.
+                    inner = f"{path}.{variable}" if user_code.is_users(value) else path
+                    self._code(inner, {"": value})
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    if isinstance(value, tf.keras.layers.Layer):
+        return {"weights": digest(value.get_weights())}
+    if isinstance(value, tff.templates.IterativeProcess):
+        return {n: getattr(value, n, None) for n in ("initialize", "next", "report")}
+    is_tffs = type(value).__module__.startswith(("tensorflow_federated.", "tensorflow_privacy."))
+    is_open = is_tffs or user_code.is_users(type(value)) or isinstance(value, _OPEN)
+    attributes = dict(getattr(value, "__dict__", {})) if is_open else {}
+    if not is_open and hasattr(value, "get_config"):
+        return dict(value.get_config())
+    for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
+        attributes[field.name] = getattr(value, field.name, None) if field.compare else None
+    return {name.lstrip("_") if is_tffs else name: part for name, part in attributes.items()}
+
+
+def _narrowed(members: Mapping[str, Any], mentioned: frozenset[str]) -> Mapping[str, Any]:
+    """Of a script's configuration, a function depends on what it names, not on `total_rounds`."""
+    return {name: value for name, value in members.items() if name in mentioned} or members
+
+
+def _storable(value: Any) -> Any:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
