@@ -10,6 +10,7 @@ from typing import Any
 
 SECTION, PARAMETERS = "behaviour", "parameters"  # Of run.json.
 CODE = "the code of "  # Begins the name of a parameter that is a digest.
+SOURCE = "the digest of the data before its split"  # In the provenance of run.json.
 _NEAR_ZERO = 0.01
 _OPERATOR_SETTING = re.compile(r"(?P<layer>(?P<operator>tf\..+?)(_\d+)?)\.(?P<setting>\w+)")
 

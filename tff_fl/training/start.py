@@ -10,6 +10,7 @@ import numpy as np
 from tff_fl import behaviour, durable
 from tff_fl.data import FederatedData
 from tff_fl.data.checks import whole_number
+from tff_fl.data.clients.federated_data import source_digest
 from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
 from tff_fl.rounds.info import Process, ProcessInfo
 from tff_fl.stores.disk import DiskStore
@@ -123,7 +124,7 @@ def run(
     later = {  # The sections that a folder of the first release lacks.
         behaviour.SECTION: probe.measure(info, data),
         behaviour.PARAMETERS: _parameters(info, all_callbacks),
-        folder.PROVENANCE: dict(provenance or {}),
+        folder.PROVENANCE: _provenance(data) | dict(provenance or {}),
     }
     state = process.initialize()
     if initial_weights is not None:
@@ -158,6 +159,10 @@ def _parameters(info: ProcessInfo, callbacks: Callbacks) -> dict[str, object]:
     if info.privacy:  # Its fields say all that its aggregator would, and more clearly.
         settings = {"privacy": info.privacy} | settings | {"aggregator": None}
     return describe_parameters(settings | {"callbacks": callbacks.deciding})
+
+
+def _provenance(data: FederatedData) -> dict[str, str]:
+    return {behaviour.SOURCE: digest} if (digest := source_digest(data)) else {}
 
 
 def _store(process: Process, info: ProcessInfo, path: Path, schedule: Schedule) -> Store | None:

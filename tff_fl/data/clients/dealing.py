@@ -10,7 +10,7 @@ import numpy as np
 from tff_fl.data.checks import listed, refuse_given, whole_number
 from tff_fl.data.clients import partitions
 from tff_fl.data.clients.examples import StoredExamples
-from tff_fl.data.clients.federated_data import FederatedData
+from tff_fl.data.clients.federated_data import FederatedData, with_source
 from tff_fl.data.clients.pool import Pool
 from tff_fl.data.clients.population import Population
 from tff_fl.data.clients.scaling import Scaling, measure_scaling
@@ -91,7 +91,7 @@ def deal(pool: Pool, options: Dealing) -> FederatedData:
         refuse_given(f"{pool.origin}, which holds no rows of features", scale_features=False)
 
     examples = StoredExamples(x, pool.y)
-    return FederatedData(
+    data = FederatedData(
         train=Population(examples, holdings.names, train),
         test=Population(examples, holdings.names, holdings.test),
         validation=Population(examples, holdings.names, validation) if validation else None,
@@ -103,6 +103,10 @@ def deal(pool: Pool, options: Dealing) -> FederatedData:
         settings=pool.settings | settings,
         imputed=imputed,
     )
+    optional = {"owners": pool.owners, "is_test": pool.is_test, "kept": pool.kept}
+    given = {name: array for name, array in optional.items() if array is not None}
+    names = [pool.class_names, pool.client_names, list(given)]
+    return with_source(data, names, [pool.x, pool.y, *given.values()])
 
 
 def _split(pool: Pool, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -3,13 +3,15 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tff_fl.data.clients.population import Population
 from tff_fl.data.clients.scaling import Scaling
+
+Data = TypeVar("Data", bound="FederatedData")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,6 +41,8 @@ class FederatedData:
     notes: tuple[str, ...]
     settings: Mapping[str, Any]
     imputed: bool = dataclasses.field(default=False, kw_only=True)
+    # No argument, so that a changed copy from `dataclasses.replace` does not inherit it.
+    _source_digest: str | None = dataclasses.field(default=None, init=False, repr=False)
 
     @property
     def num_classes(self) -> int | None:
@@ -46,7 +50,6 @@ class FederatedData:
 
     def fingerprint(self) -> str:
         """A hex digest of the examples and of who holds which. File names play no part."""
-        digest = hashlib.sha256()
         arrays = [*self.train._examples.content(), *(self.scaling or ())]
         holders = []
         for population in (self.train, self.test, self.validation):
@@ -54,8 +57,23 @@ class FederatedData:
                 ids = population.ids.tolist()
                 holders.append([(id, population.name(id)) for id in ids])
                 arrays += [population._rows_of(id).astype(np.int64) for id in ids]
-        layout = [(array.dtype.str, array.shape) for array in arrays]
-        digest.update(json.dumps([self.class_names, holders, layout]).encode())
-        for array in arrays:
-            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return digest.hexdigest()
+        return _digest([self.class_names, holders], arrays)
+
+
+def with_source(data: Data, names: Any, arrays: Sequence[np.ndarray]) -> Data:
+    """Notes a digest of the options and of what was read, by which reports know another split."""
+    options = sorted(item for item in data.settings.items() if item[0] != "seed")
+    object.__setattr__(data, "_source_digest", _digest([repr(options), names], arrays)[:24])
+    return data
+
+
+def source_digest(data: FederatedData) -> str | None:
+    return data._source_digest
+
+
+def _digest(names: list[Any], arrays: Sequence[np.ndarray]) -> str:
+    layout = [(array.dtype.str, array.shape) for array in arrays]
+    digest = hashlib.sha256(json.dumps([*names, layout]).encode())
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

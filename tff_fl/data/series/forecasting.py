@@ -10,7 +10,7 @@ import pandas as pd
 
 from tff_fl.data.checks import listed, refuse_given, whole_number
 from tff_fl.data.clients.dealing import Holdings
-from tff_fl.data.clients.federated_data import FederatedData
+from tff_fl.data.clients.federated_data import FederatedData, with_source
 from tff_fl.data.clients.partitions import group_rows
 from tff_fl.data.clients.population import Population
 from tff_fl.data.clients.scaling import Scaling, federated_adder, measure_scaling
@@ -135,7 +135,11 @@ def load_series(
     )
     del tables  # Their cells take far more memory than the numbers.
     data = _cut(readings, window, ahead, target == "sequence", validation_fraction, seed)
-    return dataclasses.replace(data, settings=readings.settings | settings)
+    return with_source(
+        dataclasses.replace(data, settings=readings.settings | settings),
+        readings.client_names,
+        [readings.owners, readings.fingerprinted_times, readings.values],
+    )
 
 
 def _cut(

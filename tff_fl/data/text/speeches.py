@@ -13,7 +13,7 @@ from tff_fl.data.checks import whole_number
 from tff_fl.data.clients import partitions
 from tff_fl.data.clients.dealing import Holdings
 from tff_fl.data.clients.examples import StoredExamples
-from tff_fl.data.clients.federated_data import FederatedData
+from tff_fl.data.clients.federated_data import FederatedData, with_source
 from tff_fl.data.clients.names import lookalike_notes, number_names
 from tff_fl.data.clients.population import Population
 from tff_fl.data.text.script import Speech, read_script
@@ -90,7 +90,7 @@ def load_speeches(
         for rows in (np.flatnonzero(~is_test), np.flatnonzero(is_test))
     )
     holdings = Holdings.of_clients(names, train, test, notes)
-    return SpeechData(
+    data = SpeechData(
         train=Population(examples, holdings.names, dict(enumerate(holdings.train))),
         test=Population(examples, holdings.names, holdings.test),
         validation=None,
@@ -102,6 +102,7 @@ def load_speeches(
         settings=settings | {"seed": seed},
         vocabulary=vocabulary,
     )
+    return with_source(data, [names, [speech.words for speech in speeches]], [speakers])
 
 
 def _examples(
