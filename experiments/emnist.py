@@ -52,15 +52,14 @@ def train(options: Options) -> None:
     options.refuse_unused()
 
     start_tensorflow()
-    seed = options.take("seed")
-    data, provenance = trainer.load_data(tff_fl.data.load, source, seed, reader_options)
+    data = tff_fl.data.load(source, seed=options.take("seed"), **reader_options)
     model = options.take("model", "cnn" if len(data.input_shape) == 3 else "mlp")
     build = user_code.model_factory(
         model, MODELS, input_shape=data.input_shape, num_classes=data.num_classes
     )
     with the_trainer.runtime:
         model_fn = classifier_fn(shrink(build), data, the_trainer.measures)
-        _, folder = the_trainer.train(data, provenance, model_fn)
+        _, folder = the_trainer.train(data, model_fn)
     print(f"The results are in {folder}.")
 
 

@@ -19,11 +19,13 @@ from .cli.command import run_command
 from .cli.options import Flag, Options
 from .reports.baseline import baseline_of
 from .reports.comparison import Experiment, as_code, draw, group_by_seed, markdown_table
-from .reports.recorded import Run, default_metric, find_runs, higher_is_better
+from .reports.direction import MODE, is_accuracy
+from .reports.recorded import Run, default_metric, find_runs
 
 _MEASURE = [
     Flag("metric", str, None, "A column of metrics.csv. By default test_accuracy, or test_loss."),
     Flag("target", float, None, "Counts the rounds to this value, such as 0.97."),
+    MODE._replace(needs="--target"),
     Flag("last_rounds", int, None, "Averages the evaluations in so many rounds.", minimum=1),
 ]
 GROUPS = {
@@ -39,8 +41,10 @@ def report(options: Options) -> None:
         raise ValueError("Name the folders to compare, as in: tff-fl-report runs/a runs/b")
     runs = _evaluated(find_runs(options.positional))
     asked, metric = options.take_given(_MEASURE), default_metric(runs, "test")
-    if higher_is_better(asked.get("metric", metric)) and not 0 <= asked.get("target", 0) <= 1:
+    if is_accuracy(asked.get("metric", metric)) and not 0 <= asked.get("target", 0) <= 1:
         raise ValueError(f"--target is {asked['target']:g}; give an accuracy such as 0.97.")
+    if "mode" in asked and "target" not in asked:
+        raise ValueError("--mode has no effect here: it needs --target.")
 
     experiments, rows = [], []
     for label, group in group_by_seed(runs):
@@ -80,12 +84,11 @@ def _published(facts: dict[str, str], rounds: int) -> str:
 
 
 def _row(experiment: Experiment, heading: str) -> dict[str, str]:
-    first = experiment.runs[0]
     other_metric = f" ({as_code(experiment.metric)})" if experiment.metric != heading else ""
     return {
         "Run": as_code(experiment.label),
         "Seeds": str(len(experiment.runs)),
-        "Rounds": f"{first.rounds:,}" + ("" if first.finished else " (unfinished)"),
+        "Rounds": experiment.length(),
         as_code(heading): experiment.result() + other_metric,
         "Rounds to target": experiment.time_to_target(),
         **experiment.bytes_moved(),

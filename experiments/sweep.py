@@ -29,7 +29,8 @@ from tff_fl.csv_files import write_table
 from .cli import grid, sweep_runs, user_code
 from .cli.command import run_command
 from .cli.options import Flag, Groups, Options, peek, without
-from .reports.recorded import Run, default_metric, higher_is_better, read_run
+from .reports.direction import MODE, higher_is_better, mode_of
+from .reports.recorded import Run, default_metric, read_run
 from .tasks import shrinking, trainer
 
 _BINARY = Flag("binary", ("emnist", "timeseries"), "emnist", "Whose flags and runs these are.")
@@ -52,6 +53,7 @@ _FLAGS = [
         "The column to choose on: by default validation_accuracy, or validation_loss. Repeat it "
         "with a spec to give every run a further metric.",
     ),
+    MODE._replace(needs=_CHOOSING),
     Flag("last_rounds", int, 1, "Averages the evaluations in so many.", _CHOOSING, minimum=1),
     Flag("cpus_per_run", int, 1, "What a run reserves on Ray.", "--runtime=ray", minimum=1),
 ]
@@ -89,11 +91,28 @@ class Sweep:
         self._chooses = options.take("choose") and len(self._settings) > 1
         if self._chooses:
             self._metric, self._last_rounds = column or "", options.take("last_rounds")
+            self._mode = options.take("mode")
         elif column:
             raise ValueError(f"--metric={column} has no effect here: it needs {_CHOOSING}.")
         options.refuse_unused()
-        for arguments in self._arguments:
-            self._check(Options(self._groups, arguments))
+        runs = [Options(self._groups, arguments) for arguments in self._arguments]
+        for run in runs:
+            self._check(run)
+        if self._chooses:
+            self._require_comparable(runs)
+
+    def _require_comparable(self, runs: Sequence[Options]) -> None:
+        metric = self._metric or ("validation_loss" if self._binary == "timeseries" else "")
+        losses = {str(run.applied.get("loss")) for run in runs}
+        if metric.startswith("validation_loss") and len(losses) > 1:
+            raise ValueError(
+                f"The runs differ in their loss, so {metric} cannot compare them. Choose on a "
+                "metric, as in --metric=mean_absolute_error "
+                "--metric=validation_mean_absolute_error."
+            )
+        has_own_columns = any({"metric", "callback"} & run.applied.keys() for run in runs)
+        if metric and has_own_columns and not (self._mode or mode_of(metric)):
+            raise ValueError(f"Say which way {metric} is better, with --mode=min or --mode=max.")
 
     def _check(self, options: Options) -> None:
         trainer.Trainer(options, self._binary)
@@ -164,7 +183,7 @@ class Sweep:
                 scores[at] = row[metric] = round(finals.mean(), 9)
                 if len(finals) > 1:
                     row["deviation"] = round(finals.std(), 9)
-        better = max if higher_is_better(metric) else min
+        better = max if higher_is_better(metric, self._mode) else min
         best = better(scores, key=scores.__getitem__, default=None)
         for at, row in enumerate(rows):
             row["chosen"] = "yes" if at == best else "no"

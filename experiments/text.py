@@ -95,8 +95,7 @@ def compare(options: Options) -> None:
     options.refuse_unused()  # Now, since FedAvg would take what the other builder does not.
     fed_avg = algorithm_flags.Algorithm(options, Builder(_FED_AVG), _SGD_RATE)
 
-    seed = options.take("seed")
-    data, provenance = trainer.load_data(tff_fl.data.load_speeches, source, seed, reader_options)
+    data = tff_fl.data.load_speeches(source, seed=options.take("seed"), **reader_options)
     trainer.settle_data(options, data)
     cohort = rounds["clients_per_round"] = run_flags.cohort_size(options, len(data.train))
     folder = run_flags.output_dir(options, "text")
@@ -123,7 +122,6 @@ def compare(options: Options) -> None:
             settings=settings,
             extra_metrics=derived.outdate,
             extra_files=files,
-            provenance=provenance,
             **rounds,
         )
 

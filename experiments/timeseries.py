@@ -61,12 +61,10 @@ def train(options: Options) -> None:
 
     measures = the_trainer.measures
     with the_trainer.runtime:
-        seed = options.take("seed")
-        data, provenance = trainer.load_data(tff_fl.data.load_series, source, seed, reader_options)
+        data = tff_fl.data.load_series(source, seed=options.take("seed"), **reader_options)
         baseline = {"persistence_loss": persistence_loss(data, measures.loss(Outputs()))}
         result, folder = the_trainer.train(
             data,
-            provenance,
             _forecaster_fn(options.take("model"), shrink, data, measures),
             lambda row: baseline if "test_loss" in row else {},
             derived_files=[_ERRORS, _PLOT],

@@ -6,17 +6,14 @@ import logging
 import os
 import signal
 import sys
-import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tff_fl.console import Forgiving
 
+from .errors import one_line
 from .options import Groups, Options, help_text
-
-_USERS_MISTAKES = (ValueError, TypeError, OSError, ImportError, FloatingPointError, RuntimeError)
-_LONGEST_MESSAGE = 900
 
 
 def run_command(
@@ -63,7 +60,7 @@ def _run(
     except Exception as error:
         if "--traceback" in arguments:
             raise
-        print(f"Error: {_one_line(error)}", file=sys.stderr)
+        print(f"Error: {one_line(error)}", file=sys.stderr)
         sys.exit(1)
     finally:
         signal.signal(signal.SIGTERM, previous)
@@ -92,12 +89,3 @@ def start_tensorflow() -> None:
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"Warning: {message}", file=sys.stderr)
-
-
-def _one_line(error: Exception) -> str:
-    text = getattr(error, "message", None) or str(error)
-    if "in user code:" in text or "Detected at node" in text:  # A stack trace, with the cause last.
-        text = text.strip().rpartition("\n\n")[2].strip().splitlines()[-1]
-    if not isinstance(error, _USERS_MISTAKES):
-        text = f"{type(error).__name__}: {text} (--traceback shows where.)"
-    return textwrap.shorten(text, _LONGEST_MESSAGE)

@@ -46,11 +46,12 @@ WHERE = [
     Flag("runtime", ("local", "stock", "ray"), "local", "stock is TFF's own."),
     Flag("ray_address", str, None, "host:port of a cluster.", "--runtime=ray", brief=False),
 ]
-DIGEST_WITH_SEED_0 = "the digest of the examples with seed 0"  # In the provenance of run.json.
-# The data and the graph are compared by content, so their files may move.
+# The run itself compares the data and the graph by content, so their files may move, and of the
+# callbacks only those that decide something, so a logger may come and go.
 _FREE_TO_CHANGE = (
     "data",
     "topology",
+    "callback",
     "total_rounds",
     "rounds_per_eval",
     "rounds_per_checkpoint",
@@ -116,6 +117,7 @@ def _as_setting(value: Any) -> Any:
 def output_dir(options: Options, binary: str) -> Path:
     """By default, named after the settings: the same command resumes, and another starts afresh."""
     sources = [options.applied.get(name) for name in ("data", "topology")]
+    sources += _as_setting(options.applied.get("callback", []))
     described = json.dumps([sources, result_settings(options)], sort_keys=True)
     default = f"runs/{binary}-{hashlib.sha256(described.encode()).hexdigest()[:8]}"
     return Path(options.take("output_dir", default)).expanduser()

@@ -30,7 +30,7 @@ KINDS = {
     "server_schedule": Kind("tff_fl.schedules", inputs=1),
     "loss": Kind("tensorflow:keras.losses", "Loss", inputs=2),
     "metric": Kind("tensorflow:keras.metrics", "Metric", inputs=2),
-    "callback": Kind("tff_fl.training", "Callback"),
+    "callback": Kind("tff_fl.training", "Callback", inputs=1),
 }
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+named_files: set[Path] = set()  # Of the functions and classes that were imported here.
+
 
 def import_function(flag: str, name: str) -> Callable[..., Any]:
     if str(Path.cwd()) not in sys.path:  # An installed command does not look there by itself.
@@ -14,14 +16,18 @@ def import_function(flag: str, name: str) -> Callable[..., Any]:
     try:
         function = pkgutil.resolve_name(name)
     except Exception as error:
+        is_absent = isinstance(error, ModuleNotFoundError | AttributeError)
+        fix = " Give package.module:Name, in the current folder or on PYTHONPATH."
         raise ImportError(
-            f"--{flag}={name} cannot be imported: {type(error).__name__}: {error}. Give "
-            "package.module:Name, in the current folder or on PYTHONPATH."
+            f"--{flag}={name} cannot be imported: {type(error).__name__}: {error}."
+            + (fix if is_absent else "")
         ) from error
     if not inspect.isroutine(function) and not inspect.isclass(function):
         raise TypeError(
             f"--{flag}={name} is a {type(function).__name__}. Name a function or a class."
         )
+    if file := getattr(inspect.getmodule(function), "__file__", None):
+        named_files.add(Path(file))
     return function
 
 

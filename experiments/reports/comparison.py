@@ -14,24 +14,25 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 from tff_fl import durable
 
 from .baseline import Baseline
-from .recorded import BYTES, Run, higher_is_better
-from .repeats import is_repeat, settings_of
+from .direction import is_accuracy
+from .labels import labels_of
+from .recorded import BYTES, Run
+from .repeats import is_repeat
 
 _bytes = EngFormatter(unit="B", places=1)
-# Any other flag is absent only because of one that the label has already.
-_OPTIONAL = ("shrink_model", "clip_norm", "noise_multiplier")
 _LINES = ("-", "--", ":", "-.")
 
 
 @dataclasses.dataclass(frozen=True)
 class Experiment:
-    """Runs of one length that differ only in their seed, and how they are measured."""
+    """Runs that differ only in their seed, and how they are measured."""
 
     label: str
     runs: Sequence[Run]
     metric: str
     last_rounds: int = 1
     target: float | None = None
+    mode: str | None = None
 
     @classmethod
     def as_published(cls, baseline: Baseline, runs: Sequence[Run]) -> "Experiment":
@@ -46,15 +47,23 @@ class Experiment:
         """Of the runs that reached it."""
         if self.target is None:
             return []
-        rounds = (run.rounds_to(self.metric, self.target) for run in self.runs)
+        rounds = (run.rounds_to(self.metric, self.target, self.mode) for run in self.runs)
         return [number for number in rounds if number is not None]
+
+    def length(self) -> str:
+        fewest, most = (pick(run.rounds for run in self.runs) for pick in (min, max))
+        text = f"{fewest:,}" + (f" to {most:,}" if most > fewest else "")
+        if stopped := sum(run.stopped for run in self.runs):
+            some = f"{stopped} of {len(self.runs)} " if stopped < len(self.runs) else ""
+            return f"{text} ({some}stopped early)"
+        return text if self.runs[0].finished else f"{text} (unfinished)"
 
     def result(self) -> str:
         finals = pd.Series(self.finals())
         if lacking := int((~np.isfinite(finals)).sum()):  # A mean over the rest would flatter.
             seeds = f" for {lacking} of {len(finals)} seeds" if len(finals) > 1 else ""
             return f"no finite figure{seeds}"
-        scale, style, unit = (100, ".2f", "%") if higher_is_better(self.metric) else (1, ".4g", "")
+        scale, style, unit = (100, ".2f", "%") if is_accuracy(self.metric) else (1, ".4g", "")
         text = f"{scale * finals.mean(skipna=False):{style}}"
         if len(finals) > 1:
             text += f" ± {scale * finals.std(skipna=False):{style}}"
@@ -64,7 +73,7 @@ class Experiment:
     def time_to_target(self) -> str:
         if self.target is None:
             return ""
-        target = f"{100 * self.target:g}%" if higher_is_better(self.metric) else f"{self.target:g}"
+        target = f"{100 * self.target:g}%" if is_accuracy(self.metric) else f"{self.target:g}"
         rounds = self.rounds_to_target()
         if not rounds:
             return f"{target} not reached"
@@ -81,24 +90,14 @@ class Experiment:
 
 
 def group_by_seed(runs: Sequence[Run]) -> list[tuple[str, list[Run]]]:
-    """Each group is labelled by the flags that set it apart, or else by its folder."""
+    """Each group is labelled by the settings that set it apart, or else by its folder."""
     groups: list[list[Run]] = []
     for run in runs:
         own = next((g for g in groups if all(is_repeat(run, other) for other in g)), None)
         if own is None:
             groups.append(own := [])
         own.append(run)
-    settings = [settings_of(group[0]) for group in groups]
-    labels = [
-        " ".join(
-            f"{name}={value}"
-            for name, value in own.items()
-            if any(
-                other.get(name, None if name in _OPTIONAL else value) != value for other in settings
-            )
-        )
-        for own in settings
-    ]
+    labels = labels_of([group[0] for group in groups])
     return [
         (label if label and labels.count(label) == 1 else _folders(group), group)
         for label, group in zip(labels, groups, strict=True)
@@ -144,7 +143,7 @@ def draw(path: Path, experiments: Sequence[Experiment]) -> None:
     scale = "log" if high > 20 * low else "linear"
     by_bytes.set(xlabel="bytes down and up, over all clients", xscale=scale)
     by_bytes.xaxis.set_major_formatter(EngFormatter(unit="B"))
-    if higher_is_better(metric):
+    if is_accuracy(metric):
         by_round.yaxis.set_major_formatter(PercentFormatter(1))
     for axes in by_round, by_bytes:
         axes.grid(alpha=0.3)

@@ -12,6 +12,7 @@ import pandas as pd
 
 from ..cli.options import as_written
 from ..cli.run_flags import WHERE
+from .direction import higher_is_better
 
 BYTES = ["bytes_down", "bytes_up"]
 # Runs that differ only in these flags are repeats of one experiment.
@@ -26,6 +27,7 @@ class Run:
     evaluations: pd.DataFrame  # By round. Its bytes are the totals up to that round.
     record: dict[str, Any]  # Its run.json.
     training_examples: int
+    stopped: bool = False  # Whether a callback ended it.
 
     @property
     def rounds(self) -> int:
@@ -34,7 +36,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        if "total_rounds" in self.flags:
+        if "total_rounds" in self.flags and not self.stopped:
             return self.rounds == int(self.flags["total_rounds"])
         return (self.folder / "summary.json").exists()
 
@@ -51,15 +53,11 @@ class Run:
     def final(self, metric: str, last_rounds: int) -> float:
         return float(self.last(metric, last_rounds).mean(skipna=False))
 
-    def rounds_to(self, metric: str, target: float) -> int | None:
+    def rounds_to(self, metric: str, target: float, mode: str | None = None) -> int | None:
         """The first evaluation that is at least as good, with no interpolation."""
         curve = self.curve(metric)
-        reached = curve[curve >= target if higher_is_better(metric) else curve <= target]
+        reached = curve[curve >= target if higher_is_better(metric, mode) else curve <= target]
         return int(reached.index[0]) if len(reached) else None
-
-
-def higher_is_better(metric: str) -> bool:
-    return "accuracy" in metric
 
 
 def default_metric(runs: Iterable[Run], split: str) -> str:
@@ -88,7 +86,10 @@ def read_run(folder: Path) -> Run:
     try:
         record = json.loads((folder / "run.json").read_bytes())
         examples = record["data set"]["the number of training examples"]
-        return Run(folder, flags, _evaluations(folder, record), record, examples)
+        summary_file = folder / "summary.json"
+        summary = json.loads(summary_file.read_bytes()) if summary_file.exists() else None
+        evaluations = _evaluations(folder, record, summary)
+        return Run(folder, flags, evaluations, record, examples, "stopped" in (summary or {}))
     except (KeyError, ValueError, TypeError) as error:
         raise ValueError(
             f"The metrics.csv or run.json in {folder} is not as a run wrote it ({error}). "
@@ -96,16 +97,18 @@ def read_run(folder: Path) -> Run:
         ) from error
 
 
-def _evaluations(folder: Path, record: dict[str, Any]) -> pd.DataFrame:
-    text, summary = (folder / "metrics.csv").read_text("utf-8-sig"), folder / "summary.json"
-    if not summary.exists():
+def _evaluations(
+    folder: Path, record: dict[str, Any], summary: dict[str, Any] | None
+) -> pd.DataFrame:
+    text = (folder / "metrics.csv").read_text("utf-8-sig")
+    if summary is None:
         text = text[: text.rfind("\n") + 1]  # A row may be half written.
     # An empty test_loss is a round without an evaluation, and "nan" one of a diverged model.
     cells = pd.read_csv(io.StringIO(text), dtype=str, keep_default_na=False, index_col="round")
     cells = cells.set_axis(cells.index.astype(int)).sort_index().fillna("")
     table = cells.mask(cells == "", "nan").astype(float)
     if "train_loss" in table or "loop" in record:  # `publish` stores neither, and only some rounds.
-        _require_whole(table, json.loads(summary.read_bytes()) if summary.exists() else {})
+        _require_whole(table, summary or {})
     table[BYTES] = table[BYTES].cumsum()
     # Such as the accuracy of a model that has no such metric.
     unmeasured = [name for name in cells if name not in BYTES and (cells[name] == "").all()]

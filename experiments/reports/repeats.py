@@ -1,11 +1,14 @@
 """Decides whether two runs are one experiment with two seeds."""
 
+import re
 from typing import Any
 
 from tff_fl import behaviour
+from tff_fl.algorithms.gossip.mixing import TOPOLOGIES
 
-from ..cli.run_flags import DIGEST_WITH_SEED_0
 from .recorded import INCIDENTAL, Run
+
+_EXAMPLES = "the digest of the examples"
 
 
 def settings_of(run: Run) -> dict[str, str]:
@@ -14,29 +17,63 @@ def settings_of(run: Run) -> dict[str, str]:
 
 def is_repeat(first: Run, second: Run) -> bool:
     return (
-        bool(settings_of(first))
+        all(map(_is_described, (first, second)))
         # The same seed twice is a copy or a second runtime, and would shrink the spread.
-        and first.flags.get("seed") != second.flags.get("seed")
-        and (first.rounds, first.finished) == (second.rounds, second.finished)
+        and _seeds(first) != _seeds(second)
+        and _same_length(first, second)
         and settings_of(first) | {"data": ""} == settings_of(second) | {"data": ""}
-        and _algorithm(first) == _algorithm(second)
+        and _same_method(first, second)
         and _same_data(first, second)
         and _same_model(first, second)
     )
 
 
-def _algorithm(run: Run) -> dict[str, Any]:
-    """Less what the seed decides: how many clients get examples, and so a built-in graph."""
-    by_seed = {"seed", "population"}
-    if run.flags.get("topology") in ("complete", "ring", "torus", "star", "erdos_renyi"):
+def _is_described(run: Run) -> bool:
+    """The record of a process that says nothing of itself may hide any difference."""
+    in_full = bool(run.record.get("algorithm")) and behaviour.PARAMETERS in run.record
+    return bool(settings_of(run)) or in_full
+
+
+def _seeds(run: Run) -> Any:
+    """In Python, the builder, the loop and the split of the data each have their own."""
+    if run.flags:
+        return run.flags.get("seed")
+    seeds = [run.record.get(section, {}).get("seed", 0) for section in ("algorithm", "loop")]
+    return *seeds, run.record["data set"].get(_EXAMPLES)
+
+
+def _same_length(first: Run, second: Run) -> bool:
+    """A run that a callback ended stands for any longer one. Leaving it out would bias the mean."""
+    shorter, longer = sorted((first, second), key=lambda run: run.rounds)
+    return shorter.finished == longer.finished and (
+        shorter.stopped or first.rounds == second.rounds
+    )
+
+
+def _same_method(first: Run, second: Run) -> bool:
+    by_seed = {"seed"}
+    if first.flags or first.record["data set"] != second.record["data set"]:
+        by_seed.add("population")  # The split decides how many clients get examples.
+    if first.flags.get("topology") in TOPOLOGIES:
         by_seed.add("mixing")
-    return {name: v for name, v in run.record.get("algorithm", {}).items() if name not in by_seed}
+
+    def part(run: Run, section: str) -> dict[str, Any]:
+        items = run.record.get(section, {}).items()
+        return {name: v for name, v in items if by_seed.isdisjoint(re.findall(r"\w+", name))}
+
+    sections = ["algorithm"] if first.flags else ["algorithm", "loop", "setting"]
+    parameters = (part(run, behaviour.PARAMETERS) for run in (first, second))
+    return all(
+        part(first, section) == part(second, section) for section in sections
+    ) and not behaviour.changed_parameters(*parameters)
 
 
 def _same_data(first: Run, second: Run) -> bool:
-    digests = _digest_with_seed_0(first), _digest_with_seed_0(second)
-    if all(digests):
-        return digests[0] == digests[1]
+    sources = [run.record.get("provenance", {}).get(behaviour.SOURCE) for run in (first, second)]
+    if all(sources):
+        return sources[0] == sources[1]
+    if not first.flags:
+        return first.record["data set"] == second.record["data set"]
     # The first release stored none. Unless clients are held out, the seed leaves the size alone.
     size_varies = first.flags.get("validation_fraction") != "0.0"
     return first.flags.get("data") == second.flags.get("data") and (
@@ -44,14 +81,10 @@ def _same_data(first: Run, second: Run) -> bool:
     )
 
 
-def _digest_with_seed_0(run: Run) -> str | None:
-    if run.flags.get("seed") == "0":
-        return run.record["data set"].get("the digest of the examples")
-    return run.record.get("provenance", {}).get(DIGEST_WITH_SEED_0)
-
-
 def _same_model(first: Run, second: Run) -> bool:
-    if "max_keys" in first.flags:  # The text binary has one model, sized by the seed's vocabulary.
+    if (
+        "output_words" in first.flags
+    ):  # The text binary has one model, sized by the seed's vocabulary.
         return True
     figures = (run.record.get(behaviour.SECTION, {}) for run in (first, second))
     one, other = (behaviour.with_stable_names(r.record.get("model", {})) for r in (first, second))

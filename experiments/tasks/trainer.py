@@ -1,11 +1,9 @@
 """What the classification and the forecasting binaries share: from flags and data to a run."""
 
-import contextlib
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import tff_fl
 from tff_fl.csv_files import Row
@@ -29,7 +27,6 @@ GROUPS = {
     "Rounds": run_flags.ROUNDS,
     "Where": run_flags.WHERE,
 }
-Data = TypeVar("Data", bound="FederatedData")
 
 
 class Trainer:
@@ -47,7 +44,6 @@ class Trainer:
     def train(
         self,
         data: "FederatedData",
-        provenance: Mapping[str, str],
         model_fn: Callable[[], Any],
         extra_metrics: Callable[[Row], Row] = lambda row: {},
         derived_files: Sequence[str] = (),
@@ -59,25 +55,6 @@ class Trainer:
         folder = run_flags.output_dir(options, self._binary)
         derived = DerivedFiles(folder, derived_files)
         process = self._algorithm.build(model_fn, population, cohort)
-        privacy = getattr(getattr(process, "info", None), "privacy", None)
-        if privacy:
-            privacy.epsilon(1, population)
-            if data.scaling is not None or data.imputed:
-                use = "fill in missing cells" if data.imputed else "scale the features"
-                raise ValueError(
-                    f"Epsilon would not hold: a mean over all clients, with no noise, served to "
-                    f"{use}. Fill in and scale a table with public figures, and pass "
-                    "--noscale_features. Time series are always scaled, so they allow only "
-                    " --clip_norm."
-                )
-        if hasattr(process, "store"):
-            length = {n: self._rounds[n] for n in ("total_rounds", "rounds_per_checkpoint")}
-            process.store = tff_fl.DiskStore(folder / "store", **length)
-
-        def extras(row: Row) -> Row:
-            spent = {"epsilon": privacy.epsilon(int(row["round"]), population)} if privacy else {}
-            return derived.outdate(row) | extra_metrics(row) | spent
-
         result = run(
             process,
             data,
@@ -85,10 +62,8 @@ class Trainer:
             self._callbacks,
             output_dir=folder,
             settings=run_flags.result_settings(options),
-            secret_cohorts=bool(privacy),
-            extra_metrics=extras,
+            extra_metrics=lambda row: derived.outdate(row) | extra_metrics(row),
             extra_files={"run.flags": options.as_flag_file()},
-            provenance=provenance,
             **self._rounds | {"clients_per_round": cohort},
         )
         _print_summary(result.summary)
@@ -112,22 +87,8 @@ def run(
 
     if info_of(process) is None:
         arguments["model_fn"] = model_fn
-    if callbacks:
-        arguments["callbacks"] = [part.make() for part in callbacks]
-    return tff_fl.training.run(process, data, **arguments)
-
-
-def load_data(
-    load: Callable[..., "Data"], source: str | None, seed: int, options: Mapping[str, Any]
-) -> tuple["Data", dict[str, str]]:
-    """The data, and a provenance by which the report knows it under any seed and any path."""
-    provenance = {}
-    if seed:  # With seed 0, run.json has this digest anyway.
-        with contextlib.suppress(ValueError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            digest = load(source, seed=0, **options).fingerprint()
-            provenance[run_flags.DIGEST_WITH_SEED_0] = digest[:24]
-    return load(source, seed=seed, **options), provenance
+    made = [part.make() for part in callbacks]
+    return tff_fl.training.run(process, data, callbacks=made, **arguments)
 
 
 def settle_data(options: Options, data: "FederatedData") -> None:
@@ -158,6 +119,9 @@ def _print_summary(summary: Mapping[str, Any]) -> None:
                 f"  {split} {name.removeprefix('mean_')} over {spread['clients']} clients: "
                 f"mean {mean:.4f}, worst tenth {worst:.4f}"
             )
+    if best := summary.get("best_round"):
+        shown = [f"{n} {best[n]:.4f}" for n in ("test_loss", "test_accuracy") if n in best]
+        print(f"The best model is that of round {best['round']}. {', '.join(shown)}")
     down, up, seconds = (total[n] / last["round"] for n in ("bytes_down", "bytes_up", "seconds"))
     print(f"Per round: {down:,.0f} bytes down, {up:,.0f} up, {seconds:.3g} s.")
     if total["clients_dropped"]:

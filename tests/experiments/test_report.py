@@ -112,7 +112,7 @@ def computing(value):
 
 
 def dealt_from(digest):
-    return {"provenance": {"the digest of the examples with seed 0": digest}}
+    return {"provenance": {"the digest of the data before its split": digest}}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,77 @@
+"""Names each of several experiments by the settings that set it apart."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tff_fl import behaviour
+
+from ..cli.first_flags import FIRST_FLAGS
+from ..cli.specs import NONE, snake_case
+from .recorded import Run
+from .repeats import settings_of
+
+# Any other of the first flags is absent only because of one that the label has already.
+_IMPLIED = FIRST_FLAGS - {"shrink_model", "clip_norm", "noise_multiplier"}
+_FIELD = re.compile(r"(?P<owner>(rules|callbacks)\[\d+\]|\w+_schedule|privacy)\.(?P<field>\w+)")
+
+
+class _Setting(NamedTuple):
+    text: str
+    implied: bool = False  # Whether another setting already explains why a run lacks it.
+
+
+def labels_of(runs: Sequence[Run]) -> list[str]:
+    """Runs of a binary are told from each other by flags, and those made in Python by arguments."""
+    settings = [_flags(run) if run.flags else _arguments(run) for run in runs]
+
+    def label(run: Run, own: Mapping[str, _Setting]) -> str:
+        peers = [s for r, s in zip(runs, settings, strict=True) if bool(r.flags) == bool(run.flags)]
+        return " ".join(
+            f"{name}={setting.text}"
+            for name, setting in own.items()
+            if any(
+                other.get(name, setting if setting.implied else None) != setting for other in peers
+            )
+        )
+
+    return list(map(label, runs, settings))
+
+
+def _flags(run: Run) -> dict[str, _Setting]:
+    flags = settings_of(run)
+    flags.setdefault("rule", NONE)
+    return {name: _Setting(text, name in _IMPLIED) for name, text in flags.items()}
+
+
+def _arguments(run: Run) -> dict[str, _Setting]:
+    record, found = run.record, {}
+    given = record.get("algorithm", {}) | record.get("loop", {}) | record.get("setting", {})
+    given.setdefault("rules", NONE)
+    for name, value in given.items():
+        if name.endswith("_optimizer") and isinstance(value, list):
+            value, state = value
+            numbers = {key: each for key, each in state.items() if isinstance(each, int | float)}
+            found |= {f"{name}.{key}": _Setting(_text(v), True) for key, v in numbers.items()}
+        if name in ("rules", "callbacks") and isinstance(value, list):
+            value = list(map(snake_case, value))
+        if name not in ("seed", "population"):
+            found[name] = _Setting(_text(value))
+    parameters = record.get(behaviour.PARAMETERS, {})
+    for name, value in parameters.items():
+        if field := _FIELD.fullmatch(name):
+            owner = field["owner"]
+            short = f"{snake_case(str(parameters.get(owner)))}.{field['field']}"
+            is_free = "[" in owner and short not in found
+            found[short if is_free else name] = _Setting(_text(value))
+        elif name.startswith("aggregator."):
+            found[name] = _Setting(_text(value), True)
+    return found
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return "+".join(map(_text, value))
+    if isinstance(value, dict):
+        return ",".join(f"{name}={_text(part)}" for name, part in value.items())
+    return f"{value:.7g}" if isinstance(value, float) else str(value)
