@@ -6,6 +6,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx, config
 
+from tff_fl.places import noting_places
+
 # As for Keras. Rewriting would cost seconds, and AutoGraph has no public list of exemptions.
 config.CONVERSION_RULES = (config.DoNotConvert("tff_fl"), *config.CONVERSION_RULES)
 
@@ -14,7 +16,8 @@ def converted(function: Callable[..., Any]) -> Callable[..., Any]:
     """A user's function, for our code to call while it is being traced."""
     if str(getattr(function, "__module__", "")).startswith("tff_fl."):
         return function
-    return tf.__internal__.autograph.tf_convert(function, ag_ctx.control_status_ctx())
+    rewritten = tf.__internal__.autograph.tf_convert(function, ag_ctx.control_status_ctx())
+    return noting_places(rewritten, function)
 
 
 def traced(function: Callable[..., Any], *specs: Any, **named_specs: Any) -> Any:
