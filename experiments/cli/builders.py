@@ -79,9 +79,8 @@ class OwnBuilder(Builder):
         from tff_fl.rounds import Process
         from tff_fl.rounds.info import info_of
 
-        unset = {name: None for name in _STANDARD if self.part.requires(name)}
-        if "rules" in unset:
-            arguments = {"rules": [], **arguments}
+        unset: dict[str, Any] = {name: None for name in _STANDARD if self.part.requires(name)}
+        unset |= {"rules": []} if "rules" in unset else {}
         process = self.part.make()(model_fn, **unset | dict(arguments))
         said = f"--algorithm={self.part.spec}"
         if not isinstance(process, Process):

@@ -31,7 +31,7 @@ class Measures:
         """A new one of `--loss`, if that is given."""
         import tensorflow as tf
 
-        from .function_loss import FunctionLoss
+        from .functions import FunctionLoss
 
         for part in self._losses:
             return _made(part, outputs, tf.keras.losses.Loss, FunctionLoss)
@@ -65,8 +65,10 @@ def _metric(part: Part, outputs: Outputs) -> Any:
 
     from tff_fl import private_api
 
+    from .functions import function_metric
+
     with private_api.fresh_layer_names():  # Or the second of its kind would be auc_1.
-        return _made(part, outputs, tf.keras.metrics.Metric, tf.keras.metrics.MeanMetricWrapper)
+        return _made(part, outputs, tf.keras.metrics.Metric, function_metric)
 
 
 def _made(part: Part, outputs: Outputs, kind: type, wrapper: Callable[..., Any]) -> Any:

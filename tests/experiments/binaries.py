@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 OWN = "tests.experiments.own_code"
+PARTS = "tests.experiments.own_parts"
 
 
 def visits(classes=("well", "ill", "=gone")):

@@ -5,7 +5,7 @@ import pytest
 from experiments import emnist
 from experiments.cli import run_flags
 from experiments.cli.options import Flag, Options
-from tests.experiments.binaries import OWN, ROOT, refusal, start
+from tests.experiments.binaries import OWN, PARTS, ROOT, refusal, start
 
 BINARIES = [
     path.stem for path in (ROOT / "experiments").glob("*.py") if "def main(" in path.read_text()
@@ -61,6 +61,34 @@ def test_help_shows_an_example_without_importing_tensorflow(binary):
         ("--clip_norm=1 --noise_multiplier=1 --average=holders", "--average=cohort"),
         ("--clip_norm=1 --noise_multiplier=1 --client_weighting=examples", "=uniform"),
         ("--clip_norm=1 --noise_multiplier=1 --delta=0.1", "well below 0.05"),
+        ("--algorithm=fedavg", "fed_avg, fed_sgd, scaffold, gossip or package.module:builder"),
+        ("--algorithm=fed_avg,seed=1", "has no fields"),
+        ("--algorithm=scaffold --rule=proximal", "--algorithm=fed_avg --rule=scaffold"),
+        ("--algorithm=gossip --rule=proximal", "--algorithm=fed_avg or submodel"),
+        ("--algorithm=fed_sgd --client_weight_decay=0.1", "--algorithm=fed_avg or submodel"),
+        ("--algorithm=gossip --server_schedule=cosine", "other than gossip"),
+        (f"--algorithm={PARTS}:narrow --keep=0.5", "a builder of your own that takes keep"),
+        (f"--algorithm={PARTS}:narrow --server_momentum=0.5", "takes server_optimizer"),
+        (f"--algorithm={PARTS}:narrow,seed=1", "Its fields are width."),
+        ("--rule=prox", "one of clip_gradients, "),
+        ("--rule=proximal,mu=1", "Its fields are strength."),
+        ("--rule=proximal,strength=high", "give a number"),
+        ("--rule=proximal,strength=-1", "give 0 or more"),
+        ("--rule=proximal,strength=1,strength=2", "twice"),
+        ("--rule=proximal,scaffold", "one built-in name"),
+        ("--rule=folder/rules.py:Mine", "dots for slashes"),
+        (f"--rule={PARTS}:clipped", "Subclass tff_fl.Rule"),
+        (f"--rule={PARTS}:EveryType,kind=other", "one of flip, noise"),
+        (f"--rule={PARTS}:EveryType,count=1.5", "a whole number"),
+        (f"--rule={PARTS}:EveryType,switch=maybe", "true or false"),
+        ("--aggregator=median", "one of mean"),
+        (f"--aggregator={PARTS}:clipped --clip_norm=1", "Give one of them"),
+        ("--client_schedule=step", "Add ,every=VALUE"),
+        ("--callback=early_stop", "best_model, early_stopping"),
+        ("--callback=early_stopping", "--validation_fraction=0.1"),
+        ("--loss=mean_squared_error", "starts with sparse_"),
+        ("--metric=top_k_categorical_accuracy", "starts with sparse_"),
+        ("--metric=sparse_categorical_accuracy,name=accuracy", "share a column"),
     ],
 )
 def test_a_mistake_ends_in_one_line_before_anything_is_written(

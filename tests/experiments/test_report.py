@@ -7,7 +7,9 @@ import matplotlib.figure
 import numpy as np
 import pytest
 
+import tff_fl
 from experiments import report
+from tests.algorithms import problems
 from tests.experiments.binaries import ROOT, refusal
 from tests.experiments.written_runs import flags_of, table_in, write_run
 
@@ -105,6 +107,45 @@ def test_keyed_runs_are_not_taken_for_seeds_of_fed_avg(rows, tmp_path):
 
 def amend(folder, name, **parts):
     (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | parts))
+
+
+def test_seeds_that_stopped_early_share_a_row_that_says_so(rows, tmp_path):
+    for seed, accuracies in enumerate([[0.5, 0.6], [0.5, 0.6, 0.7, 0.8], [0.5, 0.6, 0.7]]):
+        run = write_run(tmp_path / str(seed), accuracies, flags={"a": 1, "seed": seed}, total=4)
+        summary = {} if seed == 1 else {"stopped": "no gain"}
+        (run / "summary.json").write_text(json.dumps(summary))
+    (row,) = rows(tmp_path, f"--output_dir={tmp_path}/out")
+    assert (row["Rounds"], row[ACCURACY]) == ("2 to 4 (2 of 3 stopped early)", "70.00 ± 10.00%")
+
+
+def test_a_label_names_the_rules(rows, tmp_path):
+    write_run(tmp_path / "a", [0.5], flags={"model": "2nn"})
+    write_run(tmp_path / "b", [0.5], flags={"model": "2nn", "rule": "proximal,strength=0.1"})
+    assert [row["Run"] for row in rows(tmp_path)] == ["`rule=none`", "`rule=proximal,strength=0.1`"]
+
+
+@pytest.mark.parametrize(("name", "more"), [("test_auc", []), ("test_hits", ["--mode=max"])])
+def test_a_target_is_reached_from_below_where_more_is_better(rows, tmp_path, name, more):
+    table = write_run(tmp_path / "a", [0.25, 0.75]) / "metrics.csv"
+    table.write_text(table.read_text().replace("test_accuracy", name))
+    (row,) = rows(tmp_path, f"--metric={name}", "--target=0.5", *more)
+    assert row["Rounds to target"] == "2 to 0.5"
+
+
+@pytest.mark.slow
+def test_runs_made_in_python_group_by_seed(rows, tmp_path, local):
+    np.savez(tmp_path / "rows.npz", **dict(zip("xy", problems.examples(0, 60), strict=True)))
+    for seed, strength in enumerate([0.1, 0.1, 0.5]):
+        data = tff_fl.data.load(tmp_path / "rows.npz", num_clients=3, seed=seed)
+        rules = [tff_fl.rules.Proximal(strength)]
+        process = tff_fl.build_fed_avg(
+            problems.mlp_fn, client_optimizer=problems.sgd(0.1), rules=rules, seed=seed
+        )
+        tff_fl.training.run(process, data, output_dir=tmp_path / f"runs/{seed}", total_rounds=1)
+    found = [(row["Run"], row["Seeds"]) for row in rows(tmp_path / "runs")]
+    assert found == [("`proximal.strength=0.1`", "2"), ("`proximal.strength=0.5`", "1")]
+    amend(tmp_path / "runs/1", "run.json", **dealt_from("other data"))
+    assert [row["Seeds"] for row in rows(tmp_path / "runs")] == ["1", "1", "1"]
 
 
 def computing(value):

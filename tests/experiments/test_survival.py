@@ -12,9 +12,13 @@ import psutil
 import pytest
 import tensorflow as tf
 
+import tff_fl
 from experiments import emnist
-from tests.experiments.binaries import OWN, flags, start
+from tests.algorithms import problems
+from tests.experiments.binaries import OWN, PARTS, flags, start
+from tests.rules.numpy_rounds import proximal_scaffold
 from tests.training.runs import files, outcome, table
+from tff_fl.local.model_spec import ModelSpec
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 SCAFFOLD = flags(
@@ -37,8 +41,16 @@ KILLS = [
 ]
 
 
-def test_a_run_killed_again_and_again_equals_one_left_alone(tmp_path):
-    command = [*SCAFFOLD, "--total_rounds=11", f"--output_dir={tmp_path / 'killed'}"]
+def test_a_run_killed_again_and_again_equals_one_left_alone_and_numpy(tmp_path):
+    x, y = problems.examples(0, 90)
+    np.savez(tmp_path / "rows.npz", x=x, y=y)
+    reader = {"num_clients": 5, "partition": "dirichlet", "dirichlet_alpha": 5}
+    command = [
+        *["--keep=0.25", "--keep=1.0", "--rule=proximal,strength=0.1", "--rule=scaffold"],
+        *flags(data=tmp_path / "rows.npz", model=f"{PARTS}:mlp", **reader),
+        *flags(clients_per_round=3, client_batch_size=4, total_rounds=11, rounds_per_eval=4),
+        *flags(rounds_per_checkpoint=3, output_dir=tmp_path / "killed"),
+    ]
     for kill in KILLS:
         process = start("-m", "tests.experiments.killed_at", *kill, *command)
         output, _ = process.communicate()
@@ -47,6 +59,20 @@ def test_a_run_killed_again_and_again_equals_one_left_alone(tmp_path):
     emnist.main([*command, f"--output_dir={tmp_path / 'alone'}"])
     assert outcome(tmp_path / "killed") == outcome(tmp_path / "alone")
     assert not list((tmp_path / "killed").rglob(".draft*"))
+
+    train = tff_fl.data.load(tmp_path / "rows.npz", **reader).train
+    cohorts = [
+        {
+            id: list(train.dataset(id, 4, seed=0, round=number).as_numpy_iterator())
+            for id in train.sample(3, seed=0, round=number)
+        }
+        for number in range(1, 12)
+    ]
+    start_weights = ModelSpec(problems.mlp_fn, 0).keras_model.get_weights()
+    expected, _, _ = proximal_scaffold(start_weights, cohorts, [0.25, 1.0], 0.1, 0.1, len(train))
+    saved = np.load(tmp_path / "killed/checkpoints/round_000011.npz")
+    weights = [saved[name] for name in sorted(saved) if "/trainable/" in name]
+    problems.assert_close(weights, expected, atol=1e-5)
 
 
 def test_one_seed_gives_the_same_submodel_run_in_another_process(tmp_path):

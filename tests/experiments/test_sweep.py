@@ -6,7 +6,7 @@ import pytest
 from experiments import emnist, report, sweep
 from experiments.cli import grid
 from experiments.cli.options import Options
-from tests.experiments.binaries import ROOT, refusal
+from tests.experiments.binaries import OWN, PARTS, ROOT, refusal
 from tests.experiments.written_runs import read_csv, table_in
 
 SMALL = ["--model=mlp", "--algorithm=fed_avg", "--clients_per_round=3", "--total_rounds=2"]
@@ -130,6 +130,47 @@ def test_a_grid_spans_tiers_layers_switches_and_flag_files():
     assert found == [True, "static", 3]
 
 
+@pytest.mark.slow
+def test_it_varies_a_field_and_chooses_on_a_metric_of_runs_that_stopped_early(
+    common, tmp_path, capsys
+):
+    (tmp_path / "a.flags").write_text("--metric=sparse_top_k_categorical_accuracy,k=1,name=hits\n")
+    arguments = [*common, f"--model={OWN}:logits", f"--flagfile={tmp_path}/a.flags"]
+    arguments += [f"--rule={PARTS}:ScaledSteps", "--grid=scaled_steps.factor=-1,2"]
+    arguments += [f"--callback={PARTS}:StopAfter,rounds=3", "--total_rounds=9"]
+    sweep.main([*arguments, "--metric=validation_hits", "--mode=max", f"--output_dir={tmp_path}/s"])
+    rows = read_csv(tmp_path / "s/sweep.csv")
+    found = [(row["scaled_steps.factor"], row["diverged"], row["chosen"]) for row in rows]
+    assert found == [("-1", "0", "no"), ("2", "0", "yes")]
+    chosen = read_csv(tmp_path / "s/scaled_steps.factor=2,seed=0/metrics.csv")
+    assert float(rows[1]["validation_hits"]) == float(chosen[-1]["validation_accuracy"])
+    emnist.main([f"--flagfile={tmp_path}/s/best.flags", f"--output_dir={tmp_path}/again"])
+    assert untimed(read_csv(tmp_path / "again/metrics.csv")) == untimed(chosen)
+
+    capsys.readouterr()
+    report.main([f"{tmp_path}/s"])
+    assert [(row["Run"], row["Rounds"]) for row in table_in(capsys.readouterr().out)] == [
+        (f"`rule={PARTS}:ScaledSteps,factor={factor}`", "3 (stopped early)")
+        for factor in (-1.0, 2.0)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("axes", "flag", "values"),
+    [
+        (["proximal.strength=1,2"], "rule", [["scaffold", f"proximal,strength={n}"] for n in "12"]),
+        (["rule=none,scaffold"], "rule", [["none"], ["scaffold"]]),
+        (["rule=a,b=1e+3+c;d"], "rule", [["a,b=1e+3", "c"], ["d"]]),
+        (["rule=m:OwnRule", "own_rule.widths=1,2;"], "rule", [["m:OwnRule,widths=1,2"]]),
+        (["server_schedule.warmup=3"], "server_schedule", ["cosine,warmup=3"]),
+    ],
+)
+def test_a_grid_spans_fields_and_whole_specs(axes, flag, values):
+    common = ["--rule=scaffold", "--rule=proximal,strength=9", "--server_schedule=cosine"]
+    runs = (grid.arguments_of(each, common, FLAGS) for each in grid.settings_of(axes, FLAGS, 1))
+    assert [Options(emnist.GROUPS, arguments).take(flag) for arguments in runs] == values
+
+
 def test_every_value_gets_a_folder_of_its_own():
     values = ["../a", "..%2Fa", "a,seed=1", "é" * 300, "é" * 301]
     names = {grid.folder_name({"data": value}, 0) for value in values}
@@ -152,6 +193,22 @@ def test_every_value_gets_a_folder_of_its_own():
         (["--grid=model=2nn,typo", HELD_OUT], "--model=typo is unknown"),
         (["--grid=shrink_model=0.5,x", HELD_OUT], "--shrink_model=x cannot be read"),
         (["--grid=keep=0.5", "--grid=keep=0.8"], "twice"),
+        (["--grid=proximal.strength=1,2", HELD_OUT], "--rule=proximal"),
+        (["--rule=proximal", "--grid=proximal.mu=1,2", HELD_OUT], "Its fields are strength"),
+        (["--rule=proximal", "--grid=proximal.strength=1,-1", HELD_OUT], "give 0 or more"),
+        (["--rule=proximal", "--rule=proximal", "--grid=proximal.strength=1"], "could mean"),
+        (["--grid=rule=proximal,strength=1"], "Put ; between"),
+        (["--binary=timeseries", "--grid=loss=none,huber", HELD_OUT], "cannot compare them"),
+        (
+            [
+                "--grid=keep=0.5,1",
+                f"--metric={PARTS}:mean_label",
+                "--metric=validation_x",
+                HELD_OUT,
+            ],
+            "--mode=max",
+        ),
+        (["--metric=validation_loss", "--nochoose"], "no effect"),
         (["--grid=seed=0,1"], "Use --seeds"),
         (["--seeds=0,0"], "whole numbers that differ"),
         (["--cpus_per_run=2"], "needs --runtime=ray"),

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tff_fl
 from experiments import text
-from tests.experiments.binaries import flags, refusal
+from tests.experiments.binaries import PARTS, flags, refusal
 from tests.training.runs import files, table
 
 
@@ -22,6 +22,19 @@ def play(tmp_path):
     path = tmp_path / "play.txt"
     path.write_text("\n".join(speeches))
     return path
+
+
+@pytest.mark.slow
+def test_specs_reach_the_keyed_runs_and_fed_avg(play, tmp_path, capsys):
+    specs = flags(rule=f"{PARTS}:ScaledSteps,factor=0.5", metric=f"{PARTS}:mean_label")
+    specs += flags(callback=f"{PARTS}:StopAfter,rounds=2", data=play, max_keys=6)
+    text.main([*specs, f"--output_dir={tmp_path}/out"])
+    whole, keyed = (table(tmp_path / f"out/{n}/metrics.csv") for n in ("fed_avg", "max_keys_6"))
+    assert len(whole) == len(keyed) == 2 and whole[-1]["test_mean_label"]
+    assert float(whole[-1]["scaled_steps_factor"]) == float(keyed[-1]["scaled_steps_factor"]) == 0.5
+    assert float(whole[-1]["test_loss"]) == pytest.approx(float(keyed[-1]["test_loss"]), 1e-4)
+    line = refusal(text.main, capsys, [*specs, f"--algorithm={PARTS}:narrow"])
+    assert "--max_keys has no effect" in line
 
 
 @pytest.mark.slow

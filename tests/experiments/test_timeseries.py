@@ -28,6 +28,24 @@ def stations(tmp_path):
     return frames
 
 
+@pytest.mark.slow
+def test_persistence_is_measured_with_the_given_loss(tmp_path, stations):
+    stations["b"].loc[3, "rain"] = np.inf
+    stations["b"].to_csv(tmp_path / "stations/b.csv.gz", index=False)
+    options = flags(data=tmp_path / "stations", model=f"{OWN}:forecaster", algorithm="fed_avg")
+    options += flags(window=WINDOW, horizon=3, total_rounds=1, output_dir=tmp_path / "run")
+    specs = flags(loss="mean_absolute_error", metric="mean_absolute_error")
+    timeseries.main([*options, *specs, "--infinite_as_missing"])
+    (row,) = table(tmp_path / "run/metrics.csv")
+    assert float(row["test_loss"]) == pytest.approx(float(row["test_mean_absolute_error"]), 1e-5)
+    seen = pd.concat(frame[: len(frame) * 4 // 5] for frame in stations.values())
+    spread = seen[["hPa", "rain"]].replace(np.inf, np.nan).std(ddof=0).to_numpy()
+    cut = [windows(frame, "horizon") for frame in stations.values()]
+    errors = np.concatenate([labels - repeated for _, labels, repeated in cut])
+    assert float(row["persistence_loss"]) == pytest.approx(np.abs(errors / spread).mean(), 1e-4)
+    assert "--infinite_as_missing\n" in (tmp_path / "run/run.flags").read_text()
+
+
 def windows(frame, target):
     """The test fifth's inputs, labels and persistence, cut by hand."""
     values = frame[["hPa", "rain"]].to_numpy()[len(frame) * 4 // 5 :]
