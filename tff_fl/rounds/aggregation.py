@@ -9,6 +9,7 @@ import tensorflow_federated as tff
 
 from tff_fl import private_api
 from tff_fl.aggregators import Mean
+from tff_fl.choices import CLIENT_WEIGHTINGS
 from tff_fl.local.model_spec import Delta
 from tff_fl.rounds.holding import Holding
 from tff_fl.rounds.mean import MeanUpdate, build_mean, divide
@@ -30,7 +31,7 @@ class Aggregation:
         aggregator: Aggregator | None = None,
         privacy: Privacy | None = None,
     ) -> None:
-        if client_weighting not in ("examples", "uniform"):
+        if client_weighting not in CLIENT_WEIGHTINGS:
             raise ValueError(
                 f"client_weighting is {client_weighting!r}; use 'examples' or 'uniform'."
             )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_fl.choices import AVERAGES
 from tff_fl.local.model_spec import Delta
 from tff_fl.rounds.messages import Upload
 from tff_fl.rounds.tracing import at_clients, plain_computation, specs_of, zeros
@@ -26,7 +27,7 @@ class _Sums(NamedTuple):
 
 
 def by_holders(average: object) -> bool:
-    if average not in ("holders", "cohort"):
+    if average not in AVERAGES:
         raise ValueError(f"average is {average!r}; use 'holders' or 'cohort'.")
     return average == "holders"
 

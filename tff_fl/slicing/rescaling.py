@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tff_fl.choices import RESCALE_EXPONENTS
 from tff_fl.slicing import axes
 from tff_fl.slicing.axes import Axis, Chain, Counts, Product
 from tff_fl.slicing.layer_call import Sum
 from tff_fl.slicing.layout import Layout
 from tff_fl.slicing.rebuild import replace_call
 from tff_fl.slicing.recipes import Layer, with_sublayers
-
-_EXPONENTS = {"sqrt": 0.5, "linear": 1.0, "none": 0.0}
 
 
 def folded(
@@ -63,11 +62,11 @@ def scale_inputs(layout: Layout, counts: Counts, model: tf.keras.Model, rescale:
 def _factors(
     layout: Layout, counts: Counts, rescale: str, full_size: bool = False
 ) -> Iterator[tuple[Sum, np.ndarray]]:
-    if not isinstance(rescale, str) or rescale not in _EXPONENTS:
-        raise ValueError(f"Unknown rescale {rescale!r}. Use one of {', '.join(_EXPONENTS)}.")
+    if not isinstance(rescale, str) or rescale not in RESCALE_EXPONENTS:
+        raise ValueError(f"Unknown rescale {rescale!r}. Use one of {', '.join(RESCALE_EXPONENTS)}.")
     for total in layout.sums:
         axis = layout.weights[total.kernel][total.kernel_axis]
-        yield total, _ratios(axis, counts, full_size) ** _EXPONENTS[rescale]
+        yield total, _ratios(axis, counts, full_size) ** RESCALE_EXPONENTS[rescale]
 
 
 def _ratios(axis: Axis, counts: Counts, full_size: bool) -> np.ndarray:

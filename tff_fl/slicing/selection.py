@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tff_fl import autograph
+from tff_fl.choices import SELECTIONS
 from tff_fl.seeds import Purpose, stream
 from tff_fl.slicing.blocks import block_indices, checked_block_count
 from tff_fl.slicing.importance import unit_norms
@@ -52,9 +53,9 @@ def select(selection: Selection, context: SelectionContext, layout: Layout) -> I
         "importance": lambda context: _importance(context, layout),
         "blocks": lambda context: _blocks(context, layout),
     }
-    if not isinstance(selection, str) or selection not in built_in:
+    if not isinstance(selection, str) or selection not in SELECTIONS:
         raise ValueError(
-            f"Unknown selection {selection!r}. Use one of {', '.join(built_in)}, or a function "
+            f"Unknown selection {selection!r}. Use one of {', '.join(SELECTIONS)}, or a function "
             "of a SelectionContext."
         )
     return built_in[selection](context)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tff_fl.choices import NODE_INITS
 from tff_fl.local.model_spec import Delta, ModelSpec, build_model
 from tff_fl.rounds.server import GRAPH_LIMIT, constants_of
 
@@ -18,7 +19,7 @@ def repeated(values: Any, nodes: int) -> Any:
 
 def first_weights(spec: ModelSpec, nodes: int, init: str) -> Callable[[Delta], Delta]:
     """A TensorFlow function from the seed's one model to every node's."""
-    if init not in ("shared", "independent", "scaled"):
+    if init not in NODE_INITS:
         raise ValueError(f"init is {init!r}; use 'shared', 'independent' or 'scaled'.")
     if init == "shared" or nodes == 1:
         return lambda weights: repeated(weights, nodes)

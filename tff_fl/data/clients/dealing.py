@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tff_fl.choices import PARTITIONS
 from tff_fl.data.checks import listed, refuse_given, whole_number
 from tff_fl.data.clients import partitions
 from tff_fl.data.clients.examples import StoredExamples
@@ -28,9 +29,9 @@ class Dealing:
     seed: int
 
     def __post_init__(self) -> None:
-        if self.partition not in (None, *partitions.PARTITIONS):
+        if self.partition not in (None, *PARTITIONS):
             raise ValueError(
-                f"partition must be one of {listed(partitions.PARTITIONS)}, not {self.partition!r}."
+                f"partition must be one of {listed(PARTITIONS)}, not {self.partition!r}."
             )
         if self.num_clients is not None:
             whole_number("num_clients", self.num_clients, minimum=1)

@@ -4,8 +4,6 @@ import numpy as np
 
 from tff_fl.data.clients.streams import Draw, stream
 
-PARTITIONS = ("natural", "iid", "dirichlet", "shards")
-
 
 def group_rows(rows: np.ndarray, owners: np.ndarray, count: int) -> list[np.ndarray]:
     """For each of `count` owners, its `rows` in their given order."""

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from tff_fl.choices import TARGETS
 from tff_fl.data.checks import listed, refuse_given, whole_number
 from tff_fl.data.clients.dealing import Holdings
 from tff_fl.data.clients.federated_data import FederatedData, with_source
@@ -19,8 +20,6 @@ from tff_fl.data.series.generated import generate_series
 from tff_fl.data.series.readings import Readings, gather_readings, read_tables
 from tff_fl.data.tables.column_roles import as_names
 from tff_fl.data.tables.table import Table, stand_in_name
-
-_TARGETS = ("next", "horizon", "sequence")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,8 +85,8 @@ def load_series(
       infinite_as_missing: Reads infinite values as missing, instead of refusing them.
       seed: Decides the validation clients.
     """
-    if target not in _TARGETS:
-        raise ValueError(f"target must be one of {listed(_TARGETS)}, not {target!r}.")
+    if target not in TARGETS:
+        raise ValueError(f"target must be one of {listed(TARGETS)}, not {target!r}.")
     window = whole_number("window", window, minimum=1)
     settings = {
         "window": window,

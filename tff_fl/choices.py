@@ -1,0 +1,9 @@
+"""The names that arguments may take. They are here so that flags know them without TensorFlow."""
+
+AVERAGES = ("holders", "cohort")
+CLIENT_WEIGHTINGS = ("examples", "uniform")
+NODE_INITS = ("shared", "independent", "scaled")
+PARTITIONS = ("natural", "iid", "dirichlet", "shards")
+RESCALE_EXPONENTS = {"sqrt": 0.5, "linear": 1.0, "none": 0.0}
+SELECTIONS = ("random", "shared", "static", "rolling", "importance", "blocks")
+TARGETS = ("horizon", "next", "sequence")
