@@ -9,6 +9,7 @@ Examples:
 from collections.abc import Sequence
 
 import tff_fl
+from tff_fl.choices import PARTITIONS
 
 from .cli import user_code
 from .cli.command import run_command, start_tensorflow
@@ -19,7 +20,7 @@ from .tasks.classifier import classifier_fn
 MODELS = {name: name for name in ("cnn", "cnn_dropout", "mlp", "resnet18", "resnet34")}
 MODELS["2nn"] = "two_nn"
 _READER = [
-    Flag("partition", ("natural", "iid", "dirichlet", "shards"), None, "Natural if there is one."),
+    Flag("partition", PARTITIONS, None, "Natural if there is one."),
     Flag("num_clients", int, None, "Unless natural. By default 20, or 100 for large data."),
     Flag("validation_fraction", float, 0.0, "The share of training clients to hold out."),
     Flag("client_column", str, None, "A table's column of client names."),

@@ -14,6 +14,7 @@ import numpy as np
 
 import tff_fl
 from tff_fl import durable
+from tff_fl.choices import CLIENT_WEIGHTINGS
 from tff_fl.csv_files import write_table
 
 from .cli import aggregation_flags, algorithm_flags, optimizer_flags, run_flags
@@ -57,7 +58,7 @@ GROUPS = with_defaults(
             aggregation_flags.AGGREGATOR._replace(needs="a builder that takes aggregator"),
             Flag(
                 "client_weighting",
-                ("examples", "uniform"),
+                CLIENT_WEIGHTINGS,
                 "examples",
                 "",
                 "a builder that takes client_weighting",
@@ -84,7 +85,9 @@ def compare(options: Options) -> None:
             "Give --data=FILE: a text in which a line such as 'ROMEO:' starts each speech and an "
             "empty line ends it."
         )
-    builder = read_builder(options, ["keyed"]) if options.given("algorithm") else Builder("keyed")
+    builder = Builder("keyed")
+    if options.given("algorithm"):
+        builder = read_builder(options, [], supplied=["layer", "max_keys"])
     algorithm = algorithm_flags.Algorithm(options, builder, _SGD_RATE)
     if builder.names("max_keys"):
         variants = {f"max_keys_{size}": {"max_keys": size} for size in _read_max_keys(options)}
@@ -92,8 +95,9 @@ def compare(options: Options) -> None:
         variants = {f"own_{builder.name}": {}}
     rounds, runtime = run_flags.read_rounds(options), run_flags.read_runtime(options)
     callbacks, the_measures = run_flags.read_callbacks(options), measures.Measures(options)
-    options.refuse_unused()  # Now, since FedAvg would take what the other builder does not.
-    fed_avg = algorithm_flags.Algorithm(options, Builder(_FED_AVG), _SGD_RATE)
+    options.refuse_unused()
+    # From a copy, or run.flags would give FedAvg's defaults to a builder that has its own.
+    fed_avg = algorithm_flags.Algorithm(options.unread(), Builder(_FED_AVG), _SGD_RATE)
 
     data = tff_fl.data.load_speeches(source, seed=options.take("seed"), **reader_options)
     trainer.settle_data(options, data)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tff_fl
+from tff_fl.choices import TARGETS
 from tff_fl.csv_files import write_table
 
 from .cli import user_code
@@ -28,7 +29,7 @@ _READER = [
     Flag("feature_columns", list, None, "By default the columns of numbers."),
     Flag("target_columns", list, None, "By default the features."),
     Flag("window", int, 24, "How many steps the model sees."),
-    Flag("target", ("horizon", "next", "sequence"), "horizon", "What it predicts."),
+    Flag("target", TARGETS, "horizon", "What it predicts."),
     Flag("horizon", int, 6, "How many steps ahead the target horizon lies."),
     Flag("validation_fraction", float, 0.0, "The share of clients to hold out.", brief=False),
     Flag("decimal", (".", ","), None, "Where a table leaves its decimal mark open.", brief=False),

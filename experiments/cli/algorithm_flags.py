@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tff_fl
+from tff_fl.choices import AVERAGES, CLIENT_WEIGHTINGS, NODE_INITS, RESCALE_EXPONENTS, SELECTIONS
 
 from . import aggregation_flags
 from .builders import ALGORITHMS, Builder, needs
@@ -13,7 +14,6 @@ from .options import Flag, Options
 from .specs import read_parts
 from .user_code import import_function
 
-SELECTIONS = ("random", "shared", "static", "rolling", "importance", "blocks")
 RULE = Flag(
     "rule",
     "repeated",
@@ -40,21 +40,21 @@ FLAGS = [
     ),
     Flag(
         "average",
-        ("holders", "cohort"),
+        AVERAGES,
         "holders",
         "Whom an entry is averaged over.",
         needs("average"),
     ),
     Flag(
         "rescale",
-        ("sqrt", "linear", "none"),
+        tuple(RESCALE_EXPONENTS),
         "sqrt",
         "Makes up for the cut units.",
         needs("rescale"),
     ),
     Flag(
         "client_weighting",
-        ("examples", "uniform"),
+        CLIENT_WEIGHTINGS,
         None,
         "By default examples, but uniform for --algorithm=scaffold and under noise.",
         needs("client_weighting"),
@@ -77,9 +77,7 @@ FLAGS = [
         needs("mixing"),
         brief=False,
     ),
-    Flag(
-        "init", ("shared", "independent", "scaled"), "shared", "Of the nodes.", needs("init"), False
-    ),
+    Flag("init", NODE_INITS, "shared", "Of the nodes.", needs("init"), False),
 ]
 # The arguments that a flag of the same name gives.
 _PLAIN = (
@@ -119,7 +117,7 @@ class Algorithm:
         if builder.takes("rules") and (rules := _read_rules(options)):
             self._arguments["rules"] = rules
         self.topology = None
-        if builder.wants("mixing", options, "topology"):
+        if builder.wants("mixing", options):
             self.topology = options.take("topology")
 
     def _read_plain(self, options: Options) -> dict[str, Any]:
@@ -128,12 +126,11 @@ class Algorithm:
             "client_weighting": "uniform" if self.builder == Builder("scaffold") else "examples"
         }
         defaults |= _UNDER_NOISE if private else {}
-        arguments = {
-            name: options.take(name, defaults.get(name))
-            for name in _PLAIN
-            if self.builder.wants(name, options)
-            or (private and name in _UNDER_NOISE and self.builder.takes(name))
-        }
+        wanted = [name for name in _PLAIN if self.builder.wants(name, options)]
+        if private:  # A builder's **arguments may well lead to FedAvg, which has no average.
+            wanted += filter(self.builder.takes, ["client_weighting"])
+            wanted += filter(self.builder.names, ["average"])
+        arguments = {name: options.take(name, defaults.get(name)) for name in wanted}
         for flag, needed in _UNDER_NOISE.items():
             if private and arguments.get(flag, needed) != needed:
                 raise ValueError(

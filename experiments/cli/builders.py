@@ -1,7 +1,7 @@
 """The builder that `--algorithm` names, and which of the standard arguments it takes."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tff_fl
@@ -22,7 +22,7 @@ BUILT_IN = {
     "keyed": (*_OPEN, "layer", "max_keys"),
 }
 ALGORITHMS = [name for name in BUILT_IN if name != "keyed"]  # That one is the text binary's.
-_STANDARD = {"seed"}.union(*BUILT_IN.values())
+_STANDARD = {"seed"}.union(*(BUILT_IN[name] for name in ALGORITHMS))
 
 
 def needs(argument: str) -> str:
@@ -48,9 +48,9 @@ class Builder:
         """Whether it names the argument or takes any. Its rules bring `population` with them."""
         return self.names(argument) or (argument == "population" and self.names("rules"))
 
-    def wants(self, argument: str, options: Options, flag: str | None = None) -> bool:
-        """Whether it is to get the value of the flag, which by default has the same name."""
-        return self.names(argument) and (flag or argument) in options.flags
+    def wants(self, argument: str, options: Options) -> bool:
+        """Whether it is to get the value of the argument's flag."""
+        return self.names(argument) and _flag_of(argument) in options.flags
 
     def call(self, model_fn: Any, arguments: Mapping[str, Any]) -> Any:
         suffix = "_fed_avg" if self.name in ("submodel", "keyed") else ""
@@ -69,8 +69,8 @@ class OwnBuilder(Builder):
     def takes(self, argument: str) -> bool:
         return self.names(argument) or self.part.takes_any
 
-    def wants(self, argument: str, options: Options, flag: str | None = None) -> bool:
-        flag = flag or argument
+    def wants(self, argument: str, options: Options) -> bool:
+        flag = _flag_of(argument)
         if flag not in options.flags or not self.takes(argument):
             return False
         return options.given(flag) or self.part.requires(argument)
@@ -79,8 +79,8 @@ class OwnBuilder(Builder):
         from tff_fl.rounds import Process
         from tff_fl.rounds.info import info_of
 
-        unset: dict[str, Any] = {name: None for name in _STANDARD if self.part.requires(name)}
-        unset |= {"rules": []} if "rules" in unset else {}
+        required = filter(self.part.requires, _STANDARD - self.part.values.keys())
+        unset: dict[str, Any] = {name: [] if name == "rules" else None for name in required}
         process = self.part.make()(model_fn, **unset | dict(arguments))
         said = f"--algorithm={self.part.spec}"
         if not isinstance(process, Process):
@@ -96,16 +96,23 @@ class OwnBuilder(Builder):
         return process
 
 
-def read_builder(options: Options, built_in: list[str]) -> Builder:
+def read_builder(options: Options, built_in: list[str], supplied: Sequence[str] = ()) -> Builder:
+    """`supplied` are the arguments that the binary gives besides the standard ones."""
     spec = Spec.parse("algorithm", options.take("algorithm"))
     if not spec.is_built_in:
-        options.settle("algorithm", part := Part(spec, reserved=_STANDARD))
+        by_flags = [name for name in _STANDARD if _flag_of(name) in options.flags]
+        options.settle("algorithm", part := Part(spec, [*by_flags, "population", *supplied]))
         return OwnBuilder(spec.name, part)
     if spec.target not in built_in:
         raise ValueError(
-            f"--algorithm={spec.target} is unknown. Use {', '.join(built_in)} or "
-            "package.module:builder."
+            f"--algorithm={spec.target} is unknown. Use "
+            f"{', '.join([*built_in, 'package.module:builder'])}."
         )
     if spec.fields:
         raise ValueError(f"--algorithm={spec.target} has no fields. Its settings are flags.")
     return Builder(spec.target)
+
+
+def _flag_of(argument: str) -> str:
+    renamed = {"mixing": "topology", "rules": "rule", "privacy": "noise_multiplier"}
+    return renamed.get(argument, argument)

@@ -35,7 +35,7 @@ class Options:
 
     def __init__(self, groups: Groups, arguments: Sequence[str], known_only: bool = False) -> None:
         self.flags = {flag.name: flag for group in groups.values() for flag in group}
-        self._values = flags.FlagValues()
+        self._arguments, self._values = arguments, flags.FlagValues()
         for flag in self.flags.values():
             _define(flag, self._values)
         self._read: set[str] = set()
@@ -49,6 +49,10 @@ class Options:
         for name in filter(self.given, self.flags):
             if isinstance(value := self._values[name].value, float) and not math.isfinite(value):
                 raise ValueError(f"--{name} is {value}; give a finite number.")
+
+    def unread(self) -> "Options":
+        """The same command line, of which nothing has applied yet."""
+        return Options({"": list(self.flags.values())}, self._arguments)
 
     def given(self, name: str) -> bool:
         return bool(self._values[name].present)

@@ -43,8 +43,8 @@ class OutOfRange(tff_fl.Rule):
         return batch._replace(y=tf.cast(labels, batch.y.dtype))
 
 
-def loss(labels, outputs):
-    return {}["no such key"]  # loss
+def measure(labels, outputs):
+    return {}["no such key"]  # measure
 
 
 def schedule(round):

@@ -61,7 +61,7 @@ def test_help_shows_an_example_without_importing_tensorflow(binary):
         ("--clip_norm=1 --noise_multiplier=1 --average=holders", "--average=cohort"),
         ("--clip_norm=1 --noise_multiplier=1 --client_weighting=examples", "=uniform"),
         ("--clip_norm=1 --noise_multiplier=1 --delta=0.1", "well below 0.05"),
-        ("--algorithm=fedavg", "fed_avg, fed_sgd, scaffold, gossip or package.module:builder"),
+        ("--algorithm=fedavg", "fed_avg, fed_sgd, scaffold, gossip, package.module:builder"),
         ("--algorithm=fed_avg,seed=1", "has no fields"),
         ("--algorithm=scaffold --rule=proximal", "--algorithm=fed_avg --rule=scaffold"),
         ("--algorithm=gossip --rule=proximal", "--algorithm=fed_avg or submodel"),

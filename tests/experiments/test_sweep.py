@@ -136,12 +136,12 @@ def test_it_varies_a_field_and_chooses_on_a_metric_of_runs_that_stopped_early(
 ):
     (tmp_path / "a.flags").write_text("--metric=sparse_top_k_categorical_accuracy,k=1,name=hits\n")
     arguments = [*common, f"--model={OWN}:logits", f"--flagfile={tmp_path}/a.flags"]
-    arguments += [f"--rule={PARTS}:ScaledSteps", "--grid=scaled_steps.factor=-1,2"]
+    arguments += [f"--rule={PARTS}:ScaledSteps", "--grid=scaled_steps.factor=-0.5,2"]
     arguments += [f"--callback={PARTS}:StopAfter,rounds=3", "--total_rounds=9"]
     sweep.main([*arguments, "--metric=validation_hits", "--mode=max", f"--output_dir={tmp_path}/s"])
     rows = read_csv(tmp_path / "s/sweep.csv")
     found = [(row["scaled_steps.factor"], row["diverged"], row["chosen"]) for row in rows]
-    assert found == [("-1", "0", "no"), ("2", "0", "yes")]
+    assert found == [("-0.5", "0", "no"), ("2", "0", "yes")]
     chosen = read_csv(tmp_path / "s/scaled_steps.factor=2,seed=0/metrics.csv")
     assert float(rows[1]["validation_hits"]) == float(chosen[-1]["validation_accuracy"])
     emnist.main([f"--flagfile={tmp_path}/s/best.flags", f"--output_dir={tmp_path}/again"])
@@ -151,7 +151,7 @@ def test_it_varies_a_field_and_chooses_on_a_metric_of_runs_that_stopped_early(
     report.main([f"{tmp_path}/s"])
     assert [(row["Run"], row["Rounds"]) for row in table_in(capsys.readouterr().out)] == [
         (f"`rule={PARTS}:ScaledSteps,factor={factor}`", "3 (stopped early)")
-        for factor in (-1.0, 2.0)
+        for factor in (-0.5, 2.0)
     ]
 
 
