@@ -180,7 +180,7 @@ def _report(folder: Path, results: Mapping[str, "Result"], data: "SpeechData", c
     for name, result in results.items():
         last, total = result.summary["last_round"], result.summary["total"]
         per_client = {
-            f"{way}_per_client": round(total[way] / (last["round"] * cohort))
+            f"{way}_per_client": round(total[way] / (last["round"] * cohort)) if way in last else ""
             for way in ("bytes_down", "bytes_up")
         }
         rows.append({"run": name, "test_accuracy": last["test_accuracy"], **per_client})
@@ -192,7 +192,8 @@ def _report(folder: Path, results: Mapping[str, "Result"], data: "SpeechData", c
 
     print(f"{'Run':16} {'Accuracy':>8} {'Bytes down':>12} {'Bytes up':>12}  (per client and round)")
     for row in rows:
-        print("{:16} {:8.4f} {:12,} {:12,}".format(*row.values()))
+        name, accuracy, *sent = row.values()  # A user's process may count no bytes.
+        print(f"{name:16} {accuracy:8.4f}", *(f"{each:12,}" for each in sent if each != ""))
     print(
         f"Of the test words, {np.mean(labels == 0):.1%} are not among the "
         f"{len(data.class_names or ()) - 1:,} that the model can guess, and count as missed."

@@ -45,7 +45,8 @@ def _flags(run: Run) -> dict[str, _Setting]:
 
 
 def _arguments(run: Run) -> dict[str, _Setting]:
-    record, found = run.record, {}
+    record = run.record
+    found: dict[str, _Setting] = {}
     given = record.get("algorithm", {}) | record.get("loop", {}) | record.get("setting", {})
     given.setdefault("rules", NONE)
     for name, value in given.items():

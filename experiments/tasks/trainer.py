@@ -123,6 +123,7 @@ def _print_summary(summary: Mapping[str, Any]) -> None:
         shown = [f"{n} {best[n]:.4f}" for n in ("test_loss", "test_accuracy") if n in best]
         print(f"The best model is that of round {best['round']}. {', '.join(shown)}")
     down, up, seconds = (total[n] / last["round"] for n in ("bytes_down", "bytes_up", "seconds"))
-    print(f"Per round: {down:,.0f} bytes down, {up:,.0f} up, {seconds:.3g} s.")
+    counted = f"{down:,.0f} bytes down, {up:,.0f} up, " if "bytes_down" in last else ""
+    print(f"Per round: {counted}{seconds:.3g} s.")
     if total["clients_dropped"]:
         print(f"{total['clients_dropped']} client updates were dropped as empty or not finite.")
