@@ -52,10 +52,7 @@ class Trial:
     def outcome(self, process: Any, state: Any, clients: Sequence[Client]) -> dict[str, Any]:
         """All that a round decides."""
         state, metrics = process.next(state, clients)
-        kept = self.client_states(process, state)
-        if hasattr(state, "store_mark"):  # A hash of the clients' states, which rounding changes.
-            state = state._replace(store_mark=0)
-        return {"state": state, "metrics": metrics, "clients": kept}
+        return {"state": state, "metrics": metrics, "clients": self.client_states(process, state)}
 
     def client_states(self, process: Any, state: Any) -> list[Any]:
         """By place."""
@@ -96,7 +93,8 @@ def require_same(left: Any, right: Any, when: str, rounding: float = 0.0) -> Non
     for name, a in ours.items():
         b = theirs[name]
         require((a.dtype, a.shape) == (b.dtype, b.shape), f"The type of {name} differs {when}.")
-        if a.tobytes() != b.tobytes():
+        is_hash = name.endswith("store_mark")  # Of the clients' states, so rounding changes it.
+        if a.tobytes() != b.tobytes() and not (rounding and is_hash):
             require(a.dtype.kind in "fiu", f"{name} differs {when}.")
             near = rounding and np.allclose(a, b, rounding, rounding / 5, equal_nan=True)
             require(near, f"{name} differs by {np.max(abs(a - b)):.2g} {when}.")
