@@ -9,12 +9,14 @@ import tff_fl
 
 @dataclasses.dataclass(frozen=True)
 class Distillation(tff_fl.Rule):
-    """Adds strength * temperature^2 * KL(teacher, student). It needs no final softmax."""
+    """Adds strength * temperature^2 * KL(teacher, student) to the loss."""
 
     strength: float = 1.0
     temperature: float = 2.0
 
     def loss(self, client, outputs, loss):
+        if outputs.op.type == "Softmax":
+            raise ValueError("Distillation needs logits. Remove the model's final softmax.")
         # The teacher runs in training mode too, so BatchNorm and rescaling treat both alike.
         received = client.predict(client.batch.x, client.received)
         teacher = tf.nn.log_softmax(received / self.temperature)

@@ -9,7 +9,7 @@ import tff_fl
 
 @dataclasses.dataclass(frozen=True)
 class LogitAdjustment(tff_fl.Rule):
-    """Trains on logits + strength * log(prior). It needs integer labels and no final softmax."""
+    """Trains on logits + strength * log(prior). It needs integer labels."""
 
     strength: float = 1.0
 
@@ -25,6 +25,8 @@ class LogitAdjustment(tff_fl.Rule):
         client.carry = tf.math.log(counts / tf.reduce_sum(counts))
 
     def loss(self, client, outputs, loss):
+        if outputs.op.type == "Softmax":
+            raise ValueError("LogitAdjustment needs logits. Remove the model's final softmax.")
         return client.loss(outputs + self.strength * client.carry)
 
 

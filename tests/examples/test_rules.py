@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tff_fl
 from examples.distillation import Distillation
@@ -66,6 +67,17 @@ def test_two_rounds_equal_keras(local, rule, on_tiers):
     if isinstance(rule, Extrapolation):
         assert min(steps) > 1.1
         assert metrics["extrapolation"]["step"] == pytest.approx(steps[1], 1e-5)
+
+
+@pytest.mark.parametrize("rule", RULES[:2], ids=lambda rule: rule.name)
+def test_a_rule_on_logits_refuses_probabilities(rule):
+    def model_fn():
+        model = tf.keras.Sequential([p.layers.Input([p.FEATURES]), p.layers.Dense(3, "softmax")])
+        loss = tf.keras.losses.SparseCategoricalCrossentropy()
+        return tff_fl.from_keras_model(model, loss, p.SPEC)
+
+    with pytest.raises(ValueError, match="Remove the model's final softmax"):
+        tff_fl.build_fed_avg(model_fn, client_optimizer=p.sgd(RATE), rules=[rule])
 
 
 @pytest.mark.slow
