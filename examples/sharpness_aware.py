@@ -9,10 +9,7 @@ import tff_fl
 
 @dataclasses.dataclass(frozen=True)
 class SharpnessAware(tff_fl.Rule):
-    """Steps with the gradient at the point that lies `radius` uphill of the weights.
-
-    It replaces the gradients, so put it before any other rule that changes them.
-    """
+    """Steps with the gradient at the point that lies `radius` uphill of the weights."""
 
     radius: float = 0.05
 

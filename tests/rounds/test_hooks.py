@@ -333,6 +333,29 @@ def test_a_layer_that_would_ignore_other_weights_is_refused():
         fed_avg(again, model_fn=lambda: p.classifier(p.chain(Compiled(4))))
 
 
+@rule
+class Again(tff_fl.Rule):
+    def gradients(self, client, gradients):
+        return client.gradients_at(client.variables)
+
+
+def test_gradients_at_other_weights_pass_through_the_earlier_rules_once(local):
+    earlier = tff_fl.rules.Proximal(0.5), tff_fl.rules.Scaffold()
+    processes = fed_avg(*earlier, Again(), population=3), fed_avg(*earlier, population=3)
+    state, expected = (p.train(process, p.cohort(SIZES), 2)[0] for process in processes)
+    p.assert_close(state._replace(store_mark=0), expected._replace(store_mark=0))
+
+
+def test_a_rule_that_discards_an_earlier_ones_loss_is_warned_of():
+    doubled = with_hook(loss=lambda self, client, outputs, loss: 2 * loss)
+    with pytest.warns(UserWarning, match="discards") as said:
+        tff_fl.build_client_update(
+            p.mlp_fn, client_optimizer=sgd(RATE), rules=[Shifted(), doubled, Shifted()]
+        )
+    (message,) = (str(each.message) for each in said if each.category is UserWarning)
+    assert "what mine did" in message and message.endswith("Put shifted_2 first.")
+
+
 def with_hook(**hooks):
     return type("Mine", (tff_fl.Rule,), hooks)()
 

@@ -162,7 +162,11 @@ class RuleClient:
         return self._visit.model.loss(batch, outputs)
 
     def gradients_at(self, weights: Weights, batch: Batch | None = None) -> Weights:
-        """The gradients of the loss, as all rules' `loss` hooks leave it, at other weights."""
+        """The gradients at other weights, of the loss as all rules' `loss` hooks leave it.
+
+        Within a `gradients` hook, the earlier rules' have changed them too. What those hooks assign
+        or report on this second call is forgotten.
+        """
         weights = self._link.alike("The list of weights", list(weights), self.received)
         return self._visit.gradients_at(weights, self.batch if batch is None else batch)
 

@@ -1,5 +1,7 @@
 """One client's training in one round, with the rules' hooks at their places."""
 
+import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +17,7 @@ from tff_fl.rounds.holding import Holding
 from tff_fl.rounds.messages import Slice
 from tff_fl.rounds.narrower import narrower_model
 from tff_fl.rounds.rule import Weights
-from tff_fl.rounds.rule_chain import RuleChain
+from tff_fl.rounds.rule_chain import Link, RuleChain
 from tff_fl.rounds.rule_client import RuleClient
 from tff_fl.slicing.keep import Keep
 
@@ -46,6 +48,7 @@ class Visit:
         self.downloads: dict[str, Any] = {}
         self.messages: dict[str, Any] = {}
         self._outputs = None
+        self._running: tuple[str, Link | None] = ("", None)
         self.clients = {
             link: RuleClient(
                 self,
@@ -68,12 +71,22 @@ class Visit:
             raise ValueError("personal_weights cannot pass over the client's test data.")
         return self._data
 
-    def call(self, hook: str, *arguments: Any) -> Any:
+    def call(self, hook: str, *arguments: Any, before: Link | None = None) -> Any:
         """Calls the hook of each rule that has it. The last argument passes from rule to rule."""
         *fixed, value = arguments or (None,)
-        for link, client in self.clients.items():
-            if link.has(hook):
-                value = link.call(hook, client, *((*fixed, value) if arguments else ()))
+        links = itertools.takewhile(lambda link: link is not before, self.clients)
+        outer, earlier = self._running, None
+        for link in (link for link in links if link.has(hook)):
+            self._running, given = (hook, link), value
+            value = link.call(hook, self.clients[link], *((*fixed, given) if arguments else ()))
+            if hook == "loss" and earlier and not _depends_on(value, given):
+                warnings.warn(
+                    f"The rule {link.name} replaces the loss, and so discards what {earlier.name} "
+                    f"did to it. Put {link.name} first.",
+                    stacklevel=2,
+                )
+            earlier = link
+        self._running = outer
         return value
 
     def train(self) -> Weights:
@@ -129,10 +142,16 @@ class Visit:
 
     def gradients_at(self, weights: Weights, batch: Batch) -> Weights:
         before = self.batch, self._outputs, self.is_measured
+        kept = [(_copy(client.carry), _copy(client.state)) for client in self.clients.values()]
         self.batch, self.is_measured = batch, False
         with self.model.aside(weights):
             gradients = self._dense(self._gradients())
+            hook, link = self._running
+            if hook == "gradients":
+                gradients = self.call(hook, gradients, before=link)
         self.batch, self._outputs, self.is_measured = before
+        for client, (carry, state) in zip(self.clients.values(), kept, strict=True):
+            client.carry, client.state = carry, state
         return gradients
 
     def train_aside(self, weights: Weights, changed: Callable[..., Weights] | None) -> Weights:
@@ -174,6 +193,15 @@ class Visit:
     def _dense(self, values: list[Any]) -> Weights:
         pairs = zip(values, self.received.trainable, strict=True)
         return [tf.ensure_shape(tf.convert_to_tensor(value), like.shape) for value, like in pairs]
+
+
+def _depends_on(result: tf.Tensor, source: tf.Tensor) -> bool:
+    seen, waiting = set(), [result.op]
+    while waiting:
+        if (op := waiting.pop()) not in seen:
+            seen.add(op)
+            waiting += [tensor.op for tensor in op.inputs]
+    return source.op in seen
 
 
 def _copy(values: Any) -> Any:
