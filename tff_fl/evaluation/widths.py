@@ -15,7 +15,7 @@ from tff_fl.evaluation.batch_norm import recompute_batch_norm
 from tff_fl.local.model_spec import ModelFn, ModelWeights
 from tff_fl.rounds.client import Client
 from tff_fl.rounds.ensemble import Ensemble
-from tff_fl.rounds.info import ProcessInfo, Variant, whole_model
+from tff_fl.rounds.info import ProcessInfo, Trained, Variant, whole_model
 from tff_fl.rounds.tiers import Tiers
 from tff_fl.slicing.blocks import block_count
 
@@ -51,14 +51,16 @@ class Widths:
             summary="\n".join(lines),
         )
 
-    def _variants(self, weights: ModelWeights, done: int, train: Population) -> list[Variant]:
+    def _variants(self, trained: Trained) -> list[Variant]:
         """Each narrow model is the one that its tier's first client would get in the next round."""
-        model_fn = self._spec.model_fn
+        model_fn, weights, train = self._spec.model_fn, trained.weights, trained.clients
         variants = [whole_model(model_fn, self._refreshed(model_fn, weights, train))]
         if self._ensemble:
             weights = self._ensemble.parted(weights)
         for name, (tier, model_fn) in self._narrow.items():
-            cut, indices = self._tiers.cut(tier, weights, done + 1, self._holder(tier, train))
+            cut, indices = self._tiers.cut(
+                tier, weights, trained.rounds + 1, self._holder(tier, train)
+            )
             cut = self._refreshed(model_fn, tf.nest.map_structure(lambda w: w.numpy(), cut), train)
             export = functools.partial(self._export, tier, weights, indices, cut)
             variants.append(Variant(f"_keep_{name}", model_fn, cut, export))

@@ -2,7 +2,7 @@
 
 from tff_fl.local.objective import Batch
 from tff_fl.rounds.client import client_type
-from tff_fl.rounds.info import Process, ProcessInfo, Variant
+from tff_fl.rounds.info import Process, ProcessInfo, Trained, Variant
 from tff_fl.rounds.metrics import round_metrics
 from tff_fl.rounds.privacy import Privacy
 from tff_fl.rounds.process import StatefulProcess, learning_process
@@ -21,6 +21,7 @@ __all__ = [
     "RuleClient",
     "RuleServer",
     "StatefulProcess",
+    "Trained",
     "Update",
     "Variant",
     "Weights",

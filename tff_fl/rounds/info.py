@@ -31,6 +31,23 @@ class Process(Protocol):
         """The model in a state."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trained:
+    """Where a run stands when it evaluates.
+
+    Attributes:
+      state: The process's.
+      weights: What `get_model_weights` gives for it.
+      rounds: How many are finished.
+      clients: The training clients.
+    """
+
+    state: Any
+    weights: ModelWeights
+    rounds: int
+    clients: Population
+
+
 class Variant(NamedTuple):
     """A model that a run evaluates and saves.
 
@@ -59,15 +76,13 @@ class ProcessInfo:
       seed: That of the run's sampling and shuffling.
       cohort_size: The number of clients that every round needs, if it is fixed.
       privacy: If set, a run draws secret cohorts and reports epsilon.
-      client_states: What the clients keep between rounds, if anything.
-      variants: From the weights, the number of finished rounds and the training clients to the
-        models to evaluate and save, the server's first. By default that one alone.
-      personal: From a state and groups of clients to the metrics of their personal models: over
-        all examples, and by id.
+      variants: The models to evaluate and save, the server's first. By default that one alone.
       tier_names: A name for each entry of a round's `metrics["tiers"]`.
-      choices: From a model's weights and the number of clients to what the user's own functions
-        decide for them, by name. A run resumes only if they decide the same.
       summary: What to tell the user before round 1.
+
+    The other fields are the builders' own, so keep them in a copy and do not make them yourself.
+    `client_states` ties the process to its store, `personal` measures the clients' personal models,
+    and `choices` gives what a user's `selection` and `tier_of` decide, for a run to compare.
     """
 
     name: str
@@ -78,8 +93,8 @@ class ProcessInfo:
     cohort_size: int | None = None
     privacy: Privacy | None = None
     client_states: ClientStates | None = dataclasses.field(default=None, repr=False)
-    variants: Callable[[ModelWeights, int, Population], Sequence[Variant]] | None = (
-        dataclasses.field(default=None, repr=False)
+    variants: Callable[[Trained], Sequence[Variant]] | None = dataclasses.field(
+        default=None, repr=False
     )
     personal: (
         Callable[[Any, Iterable[Sequence[Client]]], tuple[Metrics, Mapping[int, Metrics]]] | None

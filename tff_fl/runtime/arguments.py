@@ -122,7 +122,7 @@ def _fields(value: Any) -> tuple[list[Any], list[Any] | None]:
 
 
 def _sequence_reader(sequence_type: tff.SequenceType, path: str) -> Reader:
-    layout = sequences.Layout.of(sequence_type.element)
+    layout = sequences.ElementOrder.of(sequence_type.element)
     read_element = reader(sequence_type.element, f"{path}[element]", in_sequence=True)
     accepted = ""  # The last element_spec that passed, since the check is slow.
 
@@ -133,7 +133,7 @@ def _sequence_reader(sequence_type: tff.SequenceType, path: str) -> Reader:
         element = tff.types.tensorflow_to_type(spec)
         if not sequence_type.element.is_assignable_from(element):
             raise TypeError(f"{path} must yield {sequence_type.element}, but yields {element}.")
-        if sequences.Layout.of(element).positions != layout.positions:
+        if sequences.ElementOrder.of(element).positions != layout.positions:
             raise TypeError(
                 f"{path} would have its fields swapped, as tf.data sorts those of a mapping only. "
                 f"Yield the containers of {private_api.element_spec(sequence_type.element)}."

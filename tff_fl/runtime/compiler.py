@@ -16,7 +16,7 @@ import tensorflow_federated as tff
 
 from tff_fl.runtime import steps
 from tff_fl.runtime.graph import Graph
-from tff_fl.runtime.sequences import Layout
+from tff_fl.runtime.sequences import ElementOrder
 
 # These only change a value's placement. A slot that no client wrote serves every client.
 _MOVES = (
@@ -125,7 +125,7 @@ class _Compiler:
 
         inputs = tuple(sequences(signature.parameter))
         outputs = tuple(
-            (i, Layout.inside_computation(t)) for i, t in sequences(signature.result).items()
+            (i, ElementOrder.inside_computation(t)) for i, t in sequences(signature.result).items()
         )
         return self._emit(steps.CallGraph, argument, signature.result, graph, inputs, outputs)
 
@@ -152,13 +152,13 @@ class _Compiler:
             case "federated_select":
                 select = self._function(argument[3], signature.parameter[3])
                 # The stock runtime lays these elements out in the type's order, names or not.
-                layout = Layout.of(signature.result.member.element, sort_names=False)
+                layout = ElementOrder.of(signature.result.member.element, sort_names=False)
                 return self._at_each_client(
                     lambda: self._emit(steps.Select, argument[:3], signature.result, select, layout)
                 )
             case "sequence_map":
                 function = self._function(argument[0], signature.parameter[0])
-                layout = Layout.inside_computation(signature.result.element)
+                layout = ElementOrder.inside_computation(signature.result.element)
                 return self._emit(
                     steps.SequenceMap, argument[1], signature.result, function, layout
                 )

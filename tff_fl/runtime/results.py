@@ -60,7 +60,7 @@ def _clients_writer(member_type: tff.Type) -> Writer:
 
 def _to_dataset(sequence: sequences.Sequence, element_type: tff.Type) -> tf.data.Dataset:
     spec = private_api.element_spec(element_type)
-    wanted = sequences.Layout.of(element_type)
+    wanted = sequences.ElementOrder.of(element_type)
     is_misordered = sequence.layout.is_certain and sequence.layout.positions != wanted.positions
     if is_misordered or isinstance(sequence, sequences.Elements):
         sequence = sequences.Elements(list(sequence), wanted)

@@ -22,7 +22,7 @@ _FRESH_STATE = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ElementOrder:
     """The tensors of an element in a dataset's order, and where each is among the type's leaves.
 
     The orders differ because tf.data sorts the keys of a mapping and TFF does not.
@@ -33,7 +33,7 @@ class Layout:
     is_certain: bool = True
 
     @classmethod
-    def of(cls, element_type: tff.Type, *, sort_names: bool = True) -> "Layout":
+    def of(cls, element_type: tff.Type, *, sort_names: bool = True) -> "ElementOrder":
         """The layout that a graph expects, taking a struct of unknown class for a mapping."""
         numbers = itertools.count()
 
@@ -52,7 +52,7 @@ class Layout:
         return cls(tuple(spec for spec, _ in leaves), tuple(position for _, position in leaves))
 
     @classmethod
-    def inside_computation(cls, element_type: tff.Type) -> "Layout":
+    def inside_computation(cls, element_type: tff.Type) -> "ElementOrder":
         """There TFF has dropped the Python classes, so only sorted names have a known order."""
         layout = cls.of(element_type)
         return dataclasses.replace(
@@ -79,7 +79,7 @@ class Layout:
 class Dataset:
     """A sequence that TensorFlow holds."""
 
-    def __init__(self, variant: tf.Tensor, layout: Layout) -> None:
+    def __init__(self, variant: tf.Tensor, layout: ElementOrder) -> None:
         self.variant = variant
         self.layout = layout
 
@@ -107,7 +107,7 @@ class Dataset:
 class Elements:
     """A sequence of elements that are already computed, each a list of the type's leaves."""
 
-    def __init__(self, elements: list[list[tf.Tensor]], layout: Layout) -> None:
+    def __init__(self, elements: list[list[tf.Tensor]], layout: ElementOrder) -> None:
         self._elements = elements
         self.layout = layout
 
@@ -149,7 +149,7 @@ class Elements:
 Sequence = Dataset | Elements
 
 
-def from_dataset(dataset: tf.data.Dataset, layout: Layout) -> Dataset:
+def from_dataset(dataset: tf.data.Dataset, layout: ElementOrder) -> Dataset:
     """A user's dataset, which gives the same elements however often it was read before."""
     variant = tf.data.experimental.to_variant(dataset)
     if private_api.has_seeded_reshuffle(dataset):
@@ -157,7 +157,9 @@ def from_dataset(dataset: tf.data.Dataset, layout: Layout) -> Dataset:
     return Dataset(variant, layout)
 
 
-def _without_rewrites(variant: tf.Tensor, layout: Layout, own_options: bytes = b"") -> tf.Tensor:
+def _without_rewrites(
+    variant: tf.Tensor, layout: ElementOrder, own_options: bytes = b""
+) -> tf.Tensor:
     """Clients already fill the cores, so tf.data's extra threads and rewrites only cost time."""
     return tf.raw_ops.OptionsDataset(
         input_dataset=variant,
@@ -186,7 +188,7 @@ def _calls_python(serialized: bytes) -> bool:
     )
 
 
-def _from_graph(serialized: bytes, layout: Layout) -> Dataset:
+def _from_graph(serialized: bytes, layout: ElementOrder) -> Dataset:
     if any(op.encode() in serialized for op in _FRESH_STATE):
         graph = tf.compat.v1.GraphDef.FromString(serialized)
         for node in list(graph.node):

@@ -74,7 +74,7 @@ class CallGraph(Step):
 
     graph: Graph
     sequence_inputs: tuple[int, ...]
-    sequence_outputs: tuple[tuple[int, sequences.Layout], ...]
+    sequence_outputs: tuple[tuple[int, sequences.ElementOrder], ...]
 
     def compute(self, inputs: list[Any], values: Values, cancellation: Cancellation) -> list[Any]:
         for i in self.sequence_inputs:
@@ -90,7 +90,7 @@ class Select(Step):
     """One client's part of `federated_select`. Inputs: keys, max_key, the server's leaves."""
 
     select: Function
-    layout: sequences.Layout
+    layout: sequences.ElementOrder
 
     def compute(self, inputs: list[Any], values: Values, cancellation: Cancellation) -> list[Any]:
         keys, max_key, *server = inputs
@@ -108,7 +108,7 @@ class Select(Step):
 @dataclasses.dataclass(frozen=True, eq=False)
 class SequenceMap(Step):
     function: Function
-    layout: sequences.Layout
+    layout: sequences.ElementOrder
 
     def compute(self, inputs: list[Any], values: Values, cancellation: Cancellation) -> list[Any]:
         elements = [self.function(element, values, cancellation) for element in inputs[0]]

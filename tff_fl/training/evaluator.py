@@ -11,7 +11,7 @@ from tff_fl.csv_files import Row
 from tff_fl.data import FederatedData, Population
 from tff_fl.evaluation.process import build_evaluation
 from tff_fl.rounds.client import Client
-from tff_fl.rounds.info import Process, ProcessInfo, Variant, whole_model
+from tff_fl.rounds.info import Process, ProcessInfo, Trained, Variant, whole_model
 from tff_fl.training.columns import model_columns
 
 _BATCH = 200
@@ -46,7 +46,8 @@ class Evaluator:
             if info.variants is None:
                 self._variants = {done: [whole_model(info.model_fn, weights)]}
             else:
-                self._variants = {done: list(info.variants(weights, done, self._train))}
+                trained = Trained(state=state, weights=weights, rounds=done, clients=self._train)
+                self._variants = {done: list(info.variants(trained))}
         return self._variants[done]
 
     def figures(self, state: Any, done: int) -> Row:

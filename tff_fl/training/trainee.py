@@ -1,12 +1,11 @@
 """Checks that an object is a process, and finds out what it says of itself."""
 
 import dataclasses
-from typing import Any
 
 import tensorflow_federated as tff
 
 from tff_fl.local.model_spec import ModelFn
-from tff_fl.rounds.info import Process, ProcessInfo, Variant, info_of, whole_model
+from tff_fl.rounds.info import Process, ProcessInfo, Trained, Variant, info_of, whole_model
 
 _METHODS = {
     "initialize": "initialize() gives the first state",
@@ -56,8 +55,8 @@ def info_for(process: Process, model_fn: ModelFn | None, began_unnamed: bool) ->
         return ProcessInfo("", model_fn, client_states=info.client_states)
     if (variants := info.variants) and model_fn is not info.model_fn:
 
-        def with_given_model(*arguments: Any) -> list[Variant]:
-            first, *others = variants(*arguments)
+        def with_given_model(trained: Trained) -> list[Variant]:
+            first, *others = variants(trained)
             return [whole_model(model_fn, first.weights), *others]
 
         info = dataclasses.replace(info, variants=with_given_model)
