@@ -25,7 +25,7 @@ from keras.src.mixed_precision import autocast_variable
 from keras.src.utils import losses_utils
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import cancellation, context, core
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework import op_def_registry, ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.util import _pywrap_util_port
 from tensorflow_federated.python.core.impl.compiler import array
@@ -127,6 +127,18 @@ def all_layers(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:
 def eagerly() -> contextlib.AbstractContextManager[None]:
     """Leaves a TensorFlow 1 graph, which `tf.init_scope` does not."""
     return context.eager_mode()
+
+
+@contextlib.contextmanager
+def outside_the_trace() -> Iterator[None]:
+    """For building a model. In `tf.init_scope` alone, Keras still sees the function around it."""
+    with tf.init_scope():
+        graphs = ops._default_graph_stack.stack
+        suspended, graphs[:] = list(graphs), []
+        try:
+            yield
+        finally:
+            graphs[:] = suspended
 
 
 def variables_made_eagerly() -> contextlib.AbstractContextManager[None]:

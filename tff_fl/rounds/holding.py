@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_fl import private_api
 from tff_fl.local.client_model import ClientModel
 from tff_fl.local.model_spec import Delta, ModelSpec
 from tff_fl.rounds import mean
@@ -58,7 +59,7 @@ class Holding:
         return tf.constant(0)
 
     def client_model(self, tier: int, indices: Any) -> ClientModel:
-        with tf.init_scope():
+        with private_api.outside_the_trace():
             return ClientModel(self.spec.model_fn)
 
     def kept(self, tier: int) -> dict[str, int]:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_fl import private_api
 from tff_fl.local.client_model import ClientModel
 from tff_fl.local.keys import KeyedTable
 from tff_fl.local.model_spec import Delta, ModelSpec, ModelWeights
@@ -65,7 +66,7 @@ class KeyedRows(Holding):
         return tff.federated_map(join, (others, rows, keys, round_number))
 
     def client_model(self, tier: int, indices: Any) -> ClientModel:
-        with tf.init_scope():
+        with private_api.outside_the_trace():
             return self._keyed.client_model(indices)
 
     def kept(self, tier: int) -> dict[str, int]:

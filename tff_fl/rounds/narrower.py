@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tff_fl import private_api
 from tff_fl.local.client_model import ClientModel
 from tff_fl.local.model_spec import ModelWeights
 from tff_fl.rounds.holding import Holding
@@ -17,7 +18,7 @@ def narrower_model(
 ) -> tuple[ClientModel, Weights]:
     """A model of that size, and its share of `weights`: the first of the client's units."""
     spec, held = holding.spec, holding.kept(tier)
-    with tf.init_scope():
+    with private_api.outside_the_trace():
         plan = plan_submodel(spec.keras_model, keep)
         model = ClientModel(
             lambda: spec.wrap(plan.scale_inputs(plan.submodel(), holding.rescale)),

@@ -125,7 +125,7 @@ class Tiers(Holding):
         return self.spec.from_keras_order(plan.gather(full, chosen)), indices
 
     def client_model(self, tier: int, indices: Any) -> ClientModel:
-        with tf.init_scope():
+        with private_api.outside_the_trace():
             return ClientModel(self.model_fn(tier))
 
     def kept(self, tier: int) -> dict[str, int]:
