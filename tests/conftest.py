@@ -13,10 +13,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.hookimpl(tryfirst=True)  # Before -m reads the marks.
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "stock" in item.fixturenames:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "stock" in item.fixturenames or parameters.get("runtime") == "stock":
             item.add_marker(pytest.mark.slow)
     # Each process takes whole files. With the short ones last, both finish together.
-    items.sort(key=lambda item: item.path.parent.name in ("data", "models", "slicing"))
+    items.sort(
+        key=lambda item: not {"data", "models", "slicing"}.isdisjoint(item.path.parts[-3:-1])
+    )
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ import tff_fl
 from tests.algorithms import problems as p
 from tests.algorithms.problems import layers, sgd
 
+pytestmark = pytest.mark.slow
+
 RATE, SEED, ID = 0.1, 4, 9
 
 

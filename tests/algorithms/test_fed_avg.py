@@ -79,6 +79,7 @@ def test_privacy_hides_the_largest_update():
     assert "largest" not in metrics
 
 
+@pytest.mark.slow
 def test_dropped_clients_do_not_dilute_an_unweighted_aggregator(local):
     options = {"client_optimizer": sgd(0.1), "client_weighting": "uniform"}
     plain = tff_fl.build_fed_avg(p.mlp_fn, **options)
@@ -89,6 +90,7 @@ def test_dropped_clients_do_not_dilute_an_unweighted_aggregator(local):
     p.assert_close(p.weights_of(state), p.weights_of(p.train(plain, p.cohort(SIZES))[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [None, 1.0], ids=["fed_avg", "submodel"])
 def test_nested_statistics_are_averaged_and_frozen_weights_stay(local, keep):
     def keras_model():
@@ -144,6 +146,7 @@ def test_dropout_masks_follow_the_seed_the_round_and_the_client(local):
     assert not np.array_equal(p.weights_of(other.initialize())[0], p.weights_of(start)[0])
 
 
+@pytest.mark.slow
 def test_building_leaves_the_users_model_and_generators_alone():
     model, x = p.mlp(), p.examples(0, 3)[0]
     before, numpy_state = model.predict(x, verbose=0), np.random.get_state()[1].copy()
@@ -164,6 +167,7 @@ def test_ids_may_be_numpy_integers_or_come_in_plain_tuples(stock):
         p.assert_identical(p.train(process, [same])[0], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adafactor", "adagrad", "adamw", "rmsprop", "yogi"])
 def test_the_server_steps_as_its_optimizer_does_eagerly(local, name):
     optimizer = getattr(tff.learning.optimizers, f"build_{name}")(0.05)

@@ -72,6 +72,7 @@ def test_a_wrong_cohort_is_refused(local, process, ids, message):
         process.next(state, [p.client(i, *p.examples(i, 2)) for i in ids])
 
 
+@pytest.mark.slow
 def test_sixteen_nodes_with_batch_16_equal_one_with_batch_256(local):
     mixing = tff_fl.mixing_matrix("complete", 16)
     process = tff_fl.build_gossip(p.mlp_fn, client_optimizer=sgd(0.5), mixing=mixing)
@@ -88,6 +89,7 @@ def test_sixteen_nodes_with_batch_16_equal_one_with_batch_256(local):
         assert metrics["disagreement"] < 1e-6
 
 
+@pytest.mark.slow
 def test_at_rate_zero_mixing_keeps_the_mean_and_contracts_the_disagreement(local):
     nodes = 23  # Enough to fill every level of the stacks that collect them.
     mixing = tff_fl.mixing_matrix("erdos_renyi", nodes)
@@ -110,6 +112,7 @@ def test_at_rate_zero_mixing_keeps_the_mean_and_contracts_the_disagreement(local
         assert metrics["spectral_gap"] == pytest.approx(1 - second)
 
 
+@pytest.mark.slow
 def test_the_gain_restores_the_means_scale_and_leaves_constant_and_frozen_weights(local):
     def model_fn():
         frozen = layers.Dense(40, trainable=False)

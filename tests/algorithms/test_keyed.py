@@ -107,6 +107,7 @@ def two_inputs():
     return tf.keras.Model([words, extra], layers.Dense(p.CLASSES)(hidden))
 
 
+@pytest.mark.slow
 def test_with_a_key_for_every_token_it_is_fed_avg(local):
     def client(client_id, size, spoilt=False):
         x, y = examples(client_id, size)
@@ -178,6 +179,7 @@ def largest_dimension(process):
     return max(sizes)
 
 
+@pytest.mark.slow
 def test_nothing_at_a_client_grows_with_the_vocabulary(local):
     small, large = (build(lambda rows=rows: bag(rows), max_keys=99) for rows in (10**4, 10**6))
     assert largest_dimension(small) == largest_dimension(large) == 100

@@ -68,6 +68,7 @@ def test_tiers_equal_numpy_and_download_their_own_size(request, runtime):
     assert metrics["bytes_up"] == 4 * numbers[0] + 8 * numbers[1]
 
 
+@pytest.mark.slow
 def test_tiers_may_cut_different_layers_and_come_from_a_table(local):
     keep, table = [{"second": 4}, {"first": 4}], tf.range(21) % 2
     process = tff_fl.build_submodel_fed_avg(
@@ -80,6 +81,7 @@ def test_tiers_may_cut_different_layers_and_come_from_a_table(local):
     p.assert_close(p.weights_of(p.train(process, p.cohort(SIZES))[0]), expected)
 
 
+@pytest.mark.slow
 def test_a_tier_out_of_range_is_an_error(local):
     process = tff_fl.build_submodel_fed_avg(
         p.mlp_fn, keep=[0.5, 1.0], tier_of=lambda i: i, client_optimizer=sgd(0.1)
@@ -88,6 +90,7 @@ def test_a_tier_out_of_range_is_an_error(local):
         p.train(process, p.cohort(SIZES))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("average", "runtime"), [("holders", "stock"), ("cohort", "local")])
 def test_a_clipping_aggregator_over_tiers_equals_numpy(request, average, runtime):
     request.getfixturevalue(runtime)
@@ -106,6 +109,7 @@ def test_a_clipping_aggregator_over_tiers_equals_numpy(request, average, runtime
     assert metrics["bytes_up"] > 3 * 4 * p.mlp().count_params(), "padded updates count in full"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [sgd(0.5, momentum=0.9), tff.learning.optimizers.build_adam(0.1)],
@@ -156,6 +160,7 @@ def test_the_public_parts_compose_into_the_builders_round_and_count_true_bytes(s
     assert "[5,8]" not in str(client_update.type_signature), "no full-size tensor at a client"
 
 
+@pytest.mark.slow
 def test_the_builders_round_is_its_public_parts_to_the_last_bit(local):
     shape = {"keep": [KEEP, 1.0]}
     client = {"client_optimizer": sgd(0.1), "rules": [tff_fl.rules.Proximal(0.3)]}

@@ -41,6 +41,7 @@ def test_pooled_cumulative_and_per_client_metrics_equal_numpy(request, runtime):
     assert actual(metrics["cumulative"]) == expected({2: 5})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["local", "stock"])
 def test_a_normalization_layer_uses_the_statistics_that_were_sent(request, runtime):
     request.getfixturevalue(runtime)

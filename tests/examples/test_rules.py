@@ -49,6 +49,7 @@ def process_with(rule, on_tiers):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "on_tiers", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["fed_avg", "tiers"]
 )

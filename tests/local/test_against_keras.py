@@ -11,7 +11,7 @@ from tests.local.drawn_models import CHOICES, EXAMPLES, WORDS, Case
 
 RATE, BATCH = 0.05, 4
 SEEDS = range(28)
-QUICK = (1, 5, 9)
+QUICK = (9,)
 
 
 def build(case):

@@ -53,7 +53,8 @@ def test_a_narrow_and_rescaled_stack_is_fast_and_the_same(kind):
     assert compare(plan.scale_inputs(plan.submodel(), "linear"))
 
 
-@pytest.mark.parametrize("kind", [layers.LSTM, pytest.param(layers.GRU, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU])
 @pytest.mark.parametrize(
     "stack",
     [

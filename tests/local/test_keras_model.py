@@ -106,6 +106,7 @@ def test_a_users_loss_and_metric_get_all_outputs_as_tff_documents(local):
     assert ours["second"] == pytest.approx(np.mean(abs(second - y)), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "error", [lambda y, z: z[:, 0] - y, lambda y, z: z - y], ids=["as_in_tff", "as_in_keras"]
 )
@@ -154,6 +155,7 @@ def test_a_network_inside_the_loss_keeps_its_weights_and_labels_count_the_exampl
     p.assert_close(p.weights_of(state), model.get_weights())
 
 
+@pytest.mark.slow
 def test_fed_sgd_takes_batches_in_which_every_label_is_ignored(local):
     y = np.int32([2, 0, 2, 2, 1, 2, 0, 2])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=2)

@@ -12,7 +12,7 @@ from tests.released.stored_runs import DETERMINED, RESUMED_ROUNDS, RUNS, STORED_
 
 HERE = Path(__file__).parent
 RELEASE = HERE / "release_1"
-QUICK = ("proximal_adam", "softmax")
+QUICK = ("proximal_adam",)
 # The first release left the regularizers' penalty out of the losses that it reported.
 REGULARIZED = ("softmax",)
 ROUNDING = {"rtol": 1e-4, "atol": 1e-5}  # Another CPU rounds otherwise.

@@ -194,6 +194,7 @@ class Nested(tff_fl.Rule):
         return loss
 
 
+@pytest.mark.slow
 def test_a_narrower_model_adds_the_gradients_of_the_first_units_as_in_numpy(local):
     keep = [0.5, 0.75, 1.0]
     process = tff_fl.build_submodel_fed_avg(
@@ -252,6 +253,7 @@ class Draws(tff_fl.Rule):
         return tf.random.stateless_uniform([], seed)
 
 
+@pytest.mark.slow
 def test_draws_follow_the_round_and_the_client_and_a_server_state_is_not_sent(local):
     process = fed_avg(Draws(), Draws())
     assert isinstance(process, tff.learning.templates.LearningProcess)
@@ -307,6 +309,7 @@ class Watchful(tff_fl.Rule):
         return update._replace(weight=tf.cast(client.id, tf.float32))
 
 
+@pytest.mark.slow
 def test_a_carry_is_a_snapshot_and_weights_are_honoured_or_refused(local):
     process = fed_avg(Watchful(), **UNWEIGHTED)
     start = process.initialize()
@@ -339,6 +342,7 @@ class Again(tff_fl.Rule):
         return client.gradients_at(client.variables)
 
 
+@pytest.mark.slow
 def test_gradients_at_other_weights_pass_through_the_earlier_rules_once(local):
     earlier = tff_fl.rules.Proximal(0.5), tff_fl.rules.Scaffold()
     processes = fed_avg(*earlier, Again(), population=3), fed_avg(*earlier, population=3)

@@ -23,6 +23,7 @@ def assert_mean_of_blocks(model, keep, count, rescale):
     assert_close(predict(model, x), np.mean(alone, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if case not in JOINED_EARLY])
 def test_the_ensemble_predicts_the_mean_of_its_blocks(case):
     assert_mean_of_blocks(CASES[case][0](), 0.5, 2, "sqrt")

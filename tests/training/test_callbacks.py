@@ -59,6 +59,7 @@ def test_a_function_sees_each_round_once_with_the_last_evaluation_and_adds_colum
     assert written == pytest.approx(np.linalg.norm(result.state["kernel"]))
 
 
+@pytest.mark.slow
 def test_a_tracker_can_tell_the_rounds_that_crashes_repeat(tmp_path):
     seen = []
     for crash in 3, 2:
@@ -71,6 +72,7 @@ def test_a_tracker_can_tell_the_rounds_that_crashes_repeat(tmp_path):
     assert not seen[-1].repeated
 
 
+@pytest.mark.slow
 def test_a_stopped_run_is_finished_and_keeps_its_best_model_through_crashes(tmp_path):
     alone, crashed, short = (tmp_path / name for name in ("alone", "crashed", "short"))
     result = by_score(alone, 10)
@@ -100,6 +102,7 @@ def test_a_stopped_run_is_finished_and_keeps_its_best_model_through_crashes(tmp_
     assert not (alone / "model_best.keras").exists()
 
 
+@pytest.mark.slow
 def test_a_last_evaluation_off_the_schedule_leaves_no_trace_in_an_extension(tmp_path):
     callbacks = BestModel(mode="max"), EarlyStopping(patience=1, min_delta=100)
     first = run(tmp_path, 3, *callbacks)

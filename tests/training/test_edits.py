@@ -53,6 +53,7 @@ def original():
     return probe.measure(tff_fl.ProcessInfo("", model_fn_with()), runs.small_data())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "figure"),
     [
@@ -99,6 +100,7 @@ def forget_the_behaviour(folder):
     (folder / "run.json").write_text(json.dumps(record))
 
 
+@pytest.mark.slow
 def test_an_edited_loss_is_refused_with_and_without_a_record_of_the_code(local, tmp_path):
     runs.run_numpy(tmp_path, 3, model_fn=scaled_loss(1.0))
     record = json.loads((tmp_path / "run.json").read_text())

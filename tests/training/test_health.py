@@ -31,6 +31,7 @@ def last_healthy(folder):
     return tf.keras.models.load_model(folder / "model_last_healthy.keras").get_weights()
 
 
+@pytest.mark.slow
 def test_the_model_before_a_huge_update_outlives_pruning_and_resuming(local, tmp_path):
     data, process = runs.small_data(), runs.NumpyProcess(blow_up=6)
     good = runs.run_numpy(tmp_path / "good", 5).model.get_weights()

@@ -142,6 +142,7 @@ def test_another_python_process_makes_the_same_record():
     assert json.loads(printed) == describe_parameters(settings_of(source))
 
 
+@pytest.mark.slow
 def test_a_run_is_refused_with_other_parameters_and_an_older_folder_adopts_them(local, tmp_path):
     def run(rounds, strength):
         process = runs.NumpyProcess()

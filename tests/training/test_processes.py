@@ -74,6 +74,7 @@ def test_every_scalar_becomes_a_column_and_none_replaces_another(tmp_path):
     assert len(repr(result)) < 80
 
 
+@pytest.mark.slow
 def test_extra_metrics_that_replace_a_column_are_warned_of(tmp_path):
     def extras(row):
         return {**row, "train_loss": 0, "best": row.get("test_loss", -1)}
@@ -92,6 +93,7 @@ def around(first, step):
     )
 
 
+@pytest.mark.slow
 def test_a_state_of_plain_values_resumes_as_it_was(tmp_path):
     def step(own):
         count, text, nothing, tensor = own
@@ -115,6 +117,7 @@ def private(**fields):
     return plain(info=tff_fl.ProcessInfo("own", runs.linear_fn, privacy=tff_fl.Privacy(**fields)))
 
 
+@pytest.mark.slow
 def test_a_private_run_reports_epsilon_and_keeps_its_cohorts_secret(tmp_path):
     data = runs.small_data(scale_features=False)
     first, second = (runs.run(private(), data, tmp_path / n, 12) for n in "ab")

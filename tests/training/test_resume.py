@@ -72,6 +72,7 @@ def four_rounds(reference, tmp_path, local):
     return folder, go_on
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
@@ -99,6 +100,7 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(four_rounds, c
     )
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint(four_rounds):
     folder, go_on = four_rounds
     before, limits = runs.files(folder / "checkpoints"), resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -153,6 +155,7 @@ def test_a_run_with_tree_aggregation_resumes(local, tmp_path):
     assert runs.outcome(tmp_path / "resumed") == runs.outcome(tmp_path / "alone")
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_returned_and_only_its_lost_files_are_written(local, tmp_path):
     first = runs.run_numpy(tmp_path, 3, extra_files={"run.flags": "first"})
     before = runs.files(tmp_path)
@@ -175,6 +178,7 @@ def test_a_finished_run_is_returned_and_only_its_lost_files_are_written(local, t
     }
 
 
+@pytest.mark.slow
 def test_starting_afresh_removes_the_run_and_nothing_else(four_rounds):
     folder, go_on = four_rounds
     own = {folder / name: b"mine" for name in ("model_keep_old.keras", "checkpoints/round_4.txt")}
@@ -191,6 +195,7 @@ def test_starting_afresh_removes_the_run_and_nothing_else(four_rounds):
     assert go_on()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("emptied", [False, True])
 def test_a_folder_that_vanishes_is_named_and_resumes_once_back(four_rounds, tmp_path, emptied):
     folder, go_on = four_rounds
@@ -206,6 +211,7 @@ def test_a_folder_that_vanishes_is_named_and_resumes_once_back(four_rounds, tmp_
     assert go_on()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("from_the_start", [False, True])
 def test_a_read_only_folder_is_named(four_rounds, monkeypatch, from_the_start):
     """Permissions do not stop root, so this fails as a disk that was mounted read-only does."""
