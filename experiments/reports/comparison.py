@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, PercentFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from tff_fl import durable
 
@@ -139,6 +139,7 @@ def draw(path: Path, experiments: Sequence[Experiment]) -> None:
         lines.append(line)
     metric = min((each.metric for each in experiments), key=len)
     by_round.set(xlabel="round", ylabel=metric.replace("_", " "))
+    by_round.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     low, high = by_bytes.dataLim.intervalx
     scale = "log" if high > 20 * low else "linear"
     by_bytes.set(xlabel="bytes down and up, over all clients", xscale=scale)

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 from tff_fl import behaviour
 
 from ..cli.first_flags import FIRST_FLAGS
-from ..cli.specs import NONE, snake_case
+from ..cli.specs import KINDS, NONE, Spec, snake_case
 from .recorded import Run
 from .repeats import settings_of
 
 # Any other of the first flags is absent only because of one that the label has already.
 _IMPLIED = FIRST_FLAGS - {"shrink_model", "clip_norm", "noise_multiplier"}
 _FIELD = re.compile(r"(?P<owner>(rules|callbacks)\[\d+\]|\w+_schedule|privacy)\.(?P<field>\w+)")
+_NEXT_SPEC = re.compile(r"\+(?=[A-Za-z_][\w.:]*(?:[,+]|$))")  # Not the + of 1e+20.
 
 
 class _Setting(NamedTuple):
@@ -24,6 +25,10 @@ class _Setting(NamedTuple):
 def labels_of(runs: Sequence[Run]) -> list[str]:
     """Runs of a binary are told from each other by flags, and those made in Python by arguments."""
     settings = [_flags(run) if run.flags else _arguments(run) for run in runs]
+    for flag in KINDS:
+        _split_into_fields(
+            flag, [own for run, own in zip(runs, settings, strict=True) if run.flags]
+        )
 
     def label(run: Run, own: Mapping[str, _Setting]) -> str:
         peers = [s for r, s in zip(runs, settings, strict=True) if bool(r.flags) == bool(run.flags)]
@@ -42,6 +47,21 @@ def _flags(run: Run) -> dict[str, _Setting]:
     flags = settings_of(run)
     flags.setdefault("rule", NONE)
     return {name: _Setting(text, name in _IMPLIED) for name, text in flags.items()}
+
+
+def _split_into_fields(flag: str, settings: Sequence[dict[str, _Setting]]) -> None:
+    """Where all runs have the same specs, only a field can set them apart."""
+    if not all(flag in own for own in settings):
+        return
+    specs = [[Spec.parse(flag, text) for text in _NEXT_SPEC.split(s[flag].text)] for s in settings]
+    if len({tuple(spec.target for spec in own) for own in specs}) != 1:
+        return
+    if len({spec.name for spec in specs[0]}) == len(specs[0]):
+        for own, parts in zip(settings, specs, strict=True):
+            del own[flag]
+            for spec in parts:
+                owner = flag if flag.endswith("_schedule") else spec.name
+                own |= {f"{owner}.{name}": _Setting(text) for name, text in spec.fields.items()}
 
 
 def _arguments(run: Run) -> dict[str, _Setting]:

@@ -124,6 +124,16 @@ def test_a_label_names_the_rules(rows, tmp_path):
     assert [row["Run"] for row in rows(tmp_path)] == ["`rule=none`", "`rule=proximal,strength=0.1`"]
 
 
+def test_among_runs_of_the_same_rules_a_label_names_the_field(rows, tmp_path):
+    for size in "1e+20", "2":
+        rule = f"proximal,strength=0.1+mine:SignMask,size={size},depth=1"
+        write_run(tmp_path / size, [0.5], flags={"rule": rule})
+    assert [row["Run"] for row in rows(tmp_path)] == [
+        "`sign_mask.size=1e+20`",
+        "`sign_mask.size=2`",
+    ]
+
+
 @pytest.mark.parametrize(("name", "more"), [("test_auc", []), ("test_hits", ["--mode=max"])])
 def test_a_target_is_reached_from_below_where_more_is_better(rows, tmp_path, name, more):
     table = write_run(tmp_path / "a", [0.25, 0.75]) / "metrics.csv"

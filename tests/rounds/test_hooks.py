@@ -170,7 +170,7 @@ class Busy(tff_fl.Rule):
         return gradients
 
     def after_step(self, client):
-        client.report(steps_before=client.steps, rate=client.learning_rate)
+        client.report(steps=client.steps, rate=client.learning_rate)
 
 
 @pytest.mark.slow
@@ -182,7 +182,7 @@ def test_extra_passes_leave_no_trace_in_the_clients_training(local):
     p.assert_close(state, expected)
     assert dict(metrics["train"]) == pytest.approx(dict(plain["train"]))
     busy = metrics["busy"]
-    assert (busy["examples"], busy["steps_before"], busy["rate"]) == pytest.approx((6, 4 / 6, RATE))
+    assert (busy["examples"], busy["steps"], busy["rate"]) == pytest.approx((6, 10 / 6, RATE))
     assert min(busy["other"], busy["narrow"], busy["norm"]) > 0
 
 
@@ -386,7 +386,12 @@ UNWEIGHTED = {"aggregator": tff.aggregators.UnweightedMeanFactory(), "client_wei
         (with_hook(gradients=lambda self, c, g: None), {}, "Mine.gradients returned None"),
         (with_hook(gradients=lambda self, c, g: g[:-1]), {}, "result of gradients in Mine"),
         (with_hook(loss=lambda self, c, o, loss: o), {}, r"float32\[None, 3\], and must be"),
-        (with_hook(after_step=lambda self, c: setattr(c, "carry", 1)), {}, "client.carry in Mine"),
+        (
+            with_hook(after_step=lambda self, c: setattr(c, "carry", 1)),
+            {},
+            "carry in Mine.*in begin",
+        ),
+        (with_hook(batch=lambda self, c, b: b._replace(y=b.y / 2)), {}, "changed the labels"),
         (with_hook(after_step=lambda self, c: c.send(1)), {}, "from begin or update"),
         (with_hook(begin=lambda self, c: c.report(w=c.received[1])), {}, "one number"),
         (with_hook(begin=lambda self, c: c.batch), {}, "Only a step has a batch"),

@@ -21,6 +21,9 @@ class Work(NamedTuple):
     examples: tf.Tensor
     steps: tf.Tensor
 
+    def after(self, batch: Batch) -> "Work":
+        return Work(self.examples + tf.cast(batch.size, tf.int64), self.steps + 1)
+
 
 class ClientModel:
     """Call its methods inside a `local_computation`."""
@@ -150,8 +153,7 @@ def counting_fold(
 
     def one_batch(state: tuple[Carry, Work], element: Any) -> tuple[Carry, Work]:
         (carry, work), batch = state, Batch.of(element)
-        examples = work.examples + tf.cast(batch.size, tf.int64)
-        return step(carry, batch, work), Work(examples, work.steps + 1)
+        return step(carry, batch, work), work.after(batch)
 
     return fold(dataset, one_batch, (carry, no_work()))
 

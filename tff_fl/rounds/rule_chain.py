@@ -11,6 +11,7 @@ import tensorflow as tf
 from tff_fl.autograph import converted
 from tff_fl.integers import is_integer
 from tff_fl.local.model_spec import ModelSpec
+from tff_fl.local.objective import Batch
 from tff_fl.rounds.rule import Rule
 from tff_fl.rounds.weight_shaped import WeightShaped
 
@@ -57,8 +58,24 @@ class Link:
                 "changed or not."
             )
         if hook == "batch":
-            return result
+            return self._with_like_labels(Batch(*result), arguments[-1])
         return self.alike(f"The result of {hook}", result, arguments[-1])
+
+    def _with_like_labels(self, batch: Batch, given: Batch) -> Batch:
+        """Keras would truncate mixed class numbers without a word."""
+        before, after = (
+            [(y.dtype, y.shape[1:]) for y in tf.nest.flatten(b.y)] for b in (given, batch)
+        )
+        if len(before) != len(after) or not all(
+            old[0] == new[0] and old[1].is_compatible_with(new[1])
+            for old, new in zip(before, after, strict=True)
+        ):
+            raise ValueError(
+                f"{type(self.rule).__name__}.batch changed the labels from {_form(given.y)} to "
+                f"{_form(batch.y)}, which the model's loss and metrics cannot take. To mix labels, "
+                "mix losses in a loss hook, with client.loss(outputs, batch._replace(y=others))."
+            )
+        return batch
 
     def alike(self, what: str, values: Any, wanted: Any) -> Any:
         """`values` as tensors in the containers of `wanted`, whose types and shapes they need."""
@@ -67,9 +84,12 @@ class Link:
             tf.nest.assert_same_structure(wanted, values, check_types=False)
             shaped = list(map(_shaped_like, tf.nest.flatten(values), models))
         except (TypeError, ValueError) as error:
+            fix = "Keep the structure, the types and the shapes."
+            if not models:
+                fix = "Give it a first value in begin, client_state or server_state."
             raise ValueError(
                 f"{what} in {type(self.rule).__name__} is {_form(values)}, and must be "
-                f"{_form(wanted)}. Keep the structure, the types and the shapes."
+                f"{_form(wanted)}. {fix}"
             ) from error
         return tf.nest.pack_sequence_as(wanted, shaped)
 

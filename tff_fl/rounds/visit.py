@@ -99,11 +99,12 @@ class Visit:
             slots, kept = loop
             self._hand_out(kept, work)
             self.batch = batch
-            self.batch = Batch(*self.call("batch", batch))
+            self.batch = self.call("batch", batch)
             gradients = self._gradients()
             if self.rules.has("gradients"):
                 gradients = self.call("gradients", self._dense(gradients))
             slots = self.optimizer.step(slots, variables, gradients)
+            self.work = work.after(batch)
             self.call("after_step")
             return slots, self._kept(carries)
 
