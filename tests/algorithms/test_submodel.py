@@ -50,6 +50,7 @@ def test_rounds_equal_numpy(local, average, rescale):
     assert set(holders[1]) - {0, *SIZES.values()}, "some unit must have several holders"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["local", "stock"])
 def test_tiers_equal_numpy_and_download_their_own_size(request, runtime):
     request.getfixturevalue(runtime)

@@ -150,8 +150,7 @@ def test_it_varies_a_field_and_chooses_on_a_metric_of_runs_that_stopped_early(
     capsys.readouterr()
     report.main([f"{tmp_path}/s"])
     assert [(row["Run"], row["Rounds"]) for row in table_in(capsys.readouterr().out)] == [
-        (f"`rule={PARTS}:ScaledSteps,factor={factor}`", "3 (stopped early)")
-        for factor in (-0.5, 2.0)
+        (f"`scaled_steps.factor={factor}`", "3 (stopped early)") for factor in (-0.5, 2.0)
     ]
 
 

@@ -7,6 +7,7 @@ from tff_fl.slicing import plan_submodel
 from tff_fl.slicing.matching import plan_matching
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_narrow_model_equals_the_full_one_with_cut_weights_zeroed(case):
     make_model, kept = CASES[case]

@@ -63,6 +63,7 @@ IN_A_GRAPH = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", IN_A_GRAPH)
 def test_a_v1_graph_gets_the_same_model(case):
     model = IN_A_GRAPH[case]()

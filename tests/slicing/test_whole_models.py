@@ -66,6 +66,7 @@ def random_model(seed):
     return tf.keras.Model(inputs, ends)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_random_graphs(seed):
     assert_exact_cut(random_model(seed), keep=[0.3, 0.5, 0.8][seed % 3])

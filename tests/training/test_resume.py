@@ -86,6 +86,7 @@ def test_a_signal_saves_the_last_round(four_rounds, number, error):
     assert go_on()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["truncated", "one changed bit"])
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(four_rounds, capsys, damage):
     folder, go_on = four_rounds
