@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from tff_fl.choices import snake_case
+
 from . import field_values
 from .command import start_tensorflow
 from .options import Options
@@ -172,11 +174,6 @@ def read_parts(
     parts = [Part(spec, reserved, defaults) for spec in specs]
     options.settle(flag, (parts if isinstance(value, list) else parts[0]) if parts else None)
     return parts
-
-
-def snake_case(name: str) -> str:
-    """As `Rule.name` has it."""
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
 
 
 def _built_in(spec: Spec) -> Callable[..., Any]:

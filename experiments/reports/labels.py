@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tff_fl import behaviour
+from tff_fl.choices import snake_case
 
 from ..cli.first_flags import FIRST_FLAGS
-from ..cli.specs import KINDS, NONE, Spec, snake_case
+from ..cli.specs import KINDS, NONE, Spec
 from .recorded import Run
 from .repeats import settings_of
 

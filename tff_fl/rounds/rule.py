@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from tff_fl.choices import snake_case
 from tff_fl.local.objective import Batch
 from tff_fl.nests import Tensors
 
@@ -53,7 +53,7 @@ class Rule:
     @property
     def name(self) -> str:
         """What its metrics and its state are filed under: the class's name in snake case."""
-        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
+        return snake_case(type(self).__name__)
 
     def client_state(self, weights: Weights) -> Tensors:
         """The tensors that each client starts with, and then keeps as `client.state`.

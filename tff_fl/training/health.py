@@ -24,8 +24,7 @@ class Health:
         self._x, self._y = _probe(data.test)
         self._require_fit(data)
         if self._classes is None:
-            batch = tf.constant(self._x), tf.constant(self._y)
-            untrained = spec.model.forward_pass(batch, training=False).loss
+            untrained = spec.model.forward_pass((self._x, self._y), training=False).loss
             self.highest_loss = _DIVERGED_REGRESSION * float(untrained)
         else:
             self.highest_loss = _DIVERGED_CLASSIFIER * math.log(max(self._classes, 2))
