@@ -10,6 +10,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_fl import dataset_options, private_api
+from tff_fl.deferred import DeferredDataset
 
 # Ops that refer to state by a name that means something else in another process, each with the op
 # that makes that state afresh.
@@ -146,11 +147,27 @@ class Elements:
         return _without_rewrites(self.variant, self.layout)
 
 
+class Deferred(Dataset):
+    """A sequence that is built each time it is read, and so holds no memory."""
+
+    def __init__(self, dataset: DeferredDataset, layout: ElementOrder) -> None:
+        self.dataset, self.layout = dataset, layout
+
+    @property
+    def variant(self) -> tf.Tensor:  # type: ignore[override]
+        return tf.data.experimental.to_variant(self.dataset.build())
+
+    def graph_input(self) -> tf.Tensor:
+        return self.variant  # Ours come without tf.data's tuning.
+
+
 Sequence = Dataset | Elements
 
 
 def from_dataset(dataset: tf.data.Dataset, layout: ElementOrder) -> Dataset:
     """A user's dataset, which gives the same elements however often it was read before."""
+    if isinstance(dataset, DeferredDataset):
+        return Deferred(dataset, layout)
     variant = tf.data.experimental.to_variant(dataset)
     if private_api.has_seeded_reshuffle(dataset):
         return _from_graph(_to_graph(variant), layout)

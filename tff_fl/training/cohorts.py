@@ -1,9 +1,7 @@
 """Which clients train in a round, and on which batches."""
 
-import concurrent.futures
 import dataclasses
 import secrets
-from collections.abc import Generator
 
 from tff_fl.data import Population
 from tff_fl.data.checks import whole_number
@@ -39,16 +37,6 @@ class Cohorts:
                 f"clients_per_round is {self.clients_per_round}, and the process was built for "
                 f"{needed} clients in every round. Leave it out, or build the process anew."
             )
-
-    def in_turn(self, train: Population, rounds: range) -> Generator[list[Client], None, None]:
-        """The cohorts of these rounds, each batched while the one before it trains."""
-        with concurrent.futures.ThreadPoolExecutor(1, "tff_fl_data") as thread:
-            ahead = thread.submit(self.draw, train, rounds.start)
-            for number in rounds:
-                cohort = ahead.result()
-                if number + 1 in rounds:
-                    ahead = thread.submit(self.draw, train, number + 1)
-                yield cohort
 
     def draw(self, train: Population, round_number: int) -> list[Client]:
         seed = secrets.randbits(128) if self.secret_cohorts else self.seed

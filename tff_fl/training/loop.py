@@ -117,7 +117,6 @@ class Loop:
         self._stopped = self._callbacks.reason_to_stop(rows)
         rounds = range(len(rows) + 1, (len(rows) if self._stopped else schedule.total_rounds) + 1)
         with (
-            contextlib.closing(self._cohorts.in_turn(self._data.train, rounds)) as cohorts,
             Interruptions() as interruptions,
             contextlib.ExitStack() as files,
             ProgressBar(schedule.total_rounds, rows, progress) as bar,
@@ -134,7 +133,7 @@ class Loop:
                 logs()
             try:
                 for number in rounds:
-                    state, row = self._round(snapshot, number, cohorts)
+                    state, row = self._round(snapshot, number)
                     is_best = self._callbacks.best_round((*snapshot.rows, row)) == number
                     self._stopped = self._callbacks.reason_to_stop((*snapshot.rows, row))
                     with interruptions.deferred():
@@ -215,9 +214,9 @@ class Loop:
     def _save(self, snapshot: Snapshot) -> None:
         self._checkpoints.save(snapshot, self._damage.healthy_round)
 
-    def _round(self, before: Snapshot, number: int, cohorts: Iterator[Any]) -> tuple[Any, Row]:
+    def _round(self, before: Snapshot, number: int) -> tuple[Any, Row]:
         began = time.perf_counter()
-        output = self._process.next(before.state, next(cohorts))
+        output = self._process.next(before.state, self._cohorts.draw(self._data.train, number))
         row = {"round": number, "seconds": round(time.perf_counter() - began, 4)}
         state, metrics = _state_and_metrics(output)
         if number == 1 and (fault := unresumable(before.state, state)):

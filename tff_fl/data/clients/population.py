@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -95,31 +95,22 @@ class Population:
         that many batches, from as many epochs as it takes, whatever `epochs` says. An empty client
         has no batches.
         """
-        rows = self._rows_of(id)
+        size = self.size(id)
         whole_number("batch_size", batch_size, minimum=1)
-        full, rest = divmod(len(rows), batch_size)
-        sizes = [batch_size] * full + [rest] * (rest > 0)
+        per_epoch = -(-size // batch_size)
         if steps is None:
-            steps = whole_number("epochs", epochs, minimum=1) * len(sizes)
+            steps = whole_number("epochs", epochs, minimum=1) * per_epoch
         else:
             whole_number("steps", steps, minimum=1)
-        generator = stream(seed, Draw.SHUFFLE, whole_number("round", round, minimum=0), int(id))
-        if not sizes:
-            return self._batches(rows, [batch_size])
-        whole_epochs, further = divmod(steps, len(sizes))
-        if (total := whole_epochs * len(rows) + further * batch_size) > _MOST_EXAMPLES_A_ROUND:
+        whole_number("seed", seed, minimum=0)
+        whole_number("round", round, minimum=0)
+        whole_epochs, further = divmod(steps, per_epoch) if size else (0, 0)
+        if (total := whole_epochs * size + further * batch_size) > _MOST_EXAMPLES_A_ROUND:
             raise ValueError(
                 f"Client {self._names[id]!r} would train on {total:,} examples in one round, and "
                 f"{_MOST_EXAMPLES_A_ROUND:,} is the most. Ask for fewer epochs or steps."
             )
-        order = np.empty(total, np.int32)
-        for start in range(0, total, len(rows)):
-            order[start : start + len(rows)] = generator.permutation(len(rows))[: total - start]
-        if total <= len(rows) or total * self._example_bytes <= _CHUNK_BYTES:
-            return self._batches(rows[order], sizes)
-        from tff_fl.data.clients.batches import gather_batches
-
-        return gather_batches(*self._examples.take(rows), order, sizes)
+        return self._deferred(Population._shuffled, int(id), batch_size, total, seed, round)
 
     def evaluation_datasets(
         self, batch_size: int, *, by_client: bool
@@ -130,13 +121,48 @@ class Population:
         into chunks of about equal size, which costs less, and the ids only count the chunks.
         """
         whole_number("batch_size", batch_size, minimum=1)
-        parts = self._rows if by_client else dict(enumerate(self._chunks()))
-        return ((id, self._batches(rows, [batch_size])) for id, rows in parts.items() if len(rows))
+        if by_client:
+            held = (id for id in self._rows if self.size(id))
+            return ((id, self._deferred(Population._in_order, id, batch_size)) for id in held)
+        chunks = range(len(self._chunks) if self.num_examples else 0)
+        return ((at, self._deferred(Population._chunk, at, batch_size)) for at in chunks)
+
+    def _deferred(
+        self, function: "Callable[..., tf.data.Dataset]", *arguments: int
+    ) -> "tf.data.Dataset":
+        from tff_fl.deferred import DeferredDataset
+
+        return DeferredDataset(function, self, arguments, self.element_spec)
+
+    def _shuffled(
+        self, id: int, batch_size: int, total: int, seed: int, round: int
+    ) -> "tf.data.Dataset":
+        rows = self._rows_of(id)
+        if not total:
+            return self._batches(rows, [batch_size])
+        full, rest = divmod(len(rows), batch_size)
+        sizes = [batch_size] * full + [rest] * (rest > 0)
+        generator = stream(seed, Draw.SHUFFLE, round, id)
+        order = np.empty(total, np.int32)
+        for start in range(0, total, len(rows)):
+            order[start : start + len(rows)] = generator.permutation(len(rows))[: total - start]
+        if total <= len(rows) or total * self._example_bytes <= _CHUNK_BYTES:
+            return self._batches(rows[order], sizes)
+        from tff_fl.data.clients.batches import gather_batches
+
+        return gather_batches(*self._examples.take(rows), order, sizes)
+
+    def _in_order(self, id: int, batch_size: int) -> "tf.data.Dataset":
+        return self._batches(self._rows_of(id), [batch_size])
+
+    def _chunk(self, at: int, batch_size: int) -> "tf.data.Dataset":
+        return self._batches(self._chunks[at], [batch_size])
 
     @functools.cached_property
     def _example_bytes(self) -> int:
         return sum(a.itemsize * math.prod(a.shape[1:]) for a in self._examples.take(_NO_ROWS))
 
+    @functools.cached_property
     def _chunks(self) -> list[np.ndarray]:
         rows = np.concatenate([_NO_ROWS, *self._rows.values()])
         most = max(1, min(_CHUNK_EXAMPLES, _CHUNK_BYTES // max(1, self._example_bytes)))
