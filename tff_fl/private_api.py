@@ -25,7 +25,7 @@ from keras.src.mixed_precision import autocast_variable
 from keras.src.utils import losses_utils
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import cancellation, context, core
-from tensorflow.python.framework import op_def_registry, ops
+from tensorflow.python.framework import auto_control_deps_utils, op_def_registry, ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.util import _pywrap_util_port
 from tensorflow_federated.python.core.impl.compiler import array
@@ -158,6 +158,21 @@ def value_behind(handle: tf.Tensor) -> np.ndarray | None:
         return None
     dtype = tf.as_dtype(known.shape_and_type[0].dtype)
     return np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+
+
+def written_by(function: Any) -> list[tuple[tf.Tensor, tf.DType]]:
+    """The handle and dtype of each captured variable that a concrete function may change.
+
+    TensorFlow works this out to order reads and writes, and does not publish it.
+    """
+    read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(function.graph)
+    first = len(function.inputs) - len(function.captured_inputs)
+    return [
+        (handle, tf.as_dtype(known.shape_and_type[0].dtype))
+        for at, handle in enumerate(function.captured_inputs, first)
+        if handle.dtype == tf.resource and at not in read_only
+        if (known := getattr(handle, "_handle_data", None)) and known.shape_and_type
+    ]
 
 
 @contextlib.contextmanager

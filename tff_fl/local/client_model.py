@@ -50,6 +50,9 @@ class ClientModel:
         self.load_untrained(weights.non_trainable)
         for variable in self._tallies():  # Keras counts some among the weights.
             variable.assign(tf.zeros_like(variable))
+        self.reseed(seed, round_number, client_id)
+
+    def reseed(self, seed: int, round_number: tf.Tensor, client_id: tf.Tensor) -> None:
         if private_api.random_layers(self.keras_model):
             stream = seeds.stream(seed, seeds.Purpose.DROPOUT, round_number, client_id)
             for generator, count in (self._generator, 0), (self.side_generator, _FAR_AHEAD):
@@ -71,6 +74,10 @@ class ClientModel:
     def metrics(self) -> Any:
         """The sums behind the model's metrics, over every batch so far."""
         return self._model.report_local_unfinalized_metrics()
+
+    def keras_metrics(self) -> dict[str, tf.keras.metrics.Metric]:
+        """Those whose variables `metrics` reads."""
+        return self._model.keras_metrics()
 
     def loss(self, batch: Batch, outputs: Any) -> tf.Tensor:
         """Without the penalties of regularizers and `add_loss`."""
@@ -99,11 +106,13 @@ class ClientModel:
 
     def evaluate(self, dataset: tf.data.Dataset) -> None:
         def one_batch(count: tf.Tensor, element: Any) -> tf.Tensor:
-            batch = Batch.of(element)
-            self._model.measure(batch, self(batch.x, training=False))
+            self.evaluate_batch(Batch.of(element))
             return count + 1
 
         fold(dataset, one_batch, tf.constant(0))
+
+    def evaluate_batch(self, batch: Batch) -> None:
+        self._model.measure(batch, self(batch.x, training=False))
 
     @contextlib.contextmanager
     def aside(self, trainable: Sequence[Any] | None = None) -> Iterator[None]:

@@ -123,6 +123,9 @@ class KerasModel(tff.learning.models.VariableModel):
     def metric_finalizers(self) -> collections.OrderedDict[str, Callable[[list[tf.Tensor]], Any]]:
         return self._complete_measures().finalizers()
 
+    def keras_metrics(self) -> dict[str, tf.keras.metrics.Metric]:
+        return self._complete_measures().metrics()
+
     def reset_metrics(self) -> None:
         for variable in self.local_variables:
             variable.assign(tf.zeros_like(variable))

@@ -77,6 +77,9 @@ class Measures:
             (name, list(measure.metric.variables)) for name, measure in self._all().items()
         )
 
+    def metrics(self) -> dict[str, tf.keras.metrics.Metric]:
+        return {name: measure.metric for name, measure in self._all().items()}
+
     def finalizers(self) -> collections.OrderedDict[str, Callable[[list[tf.Tensor]], Any]]:
         """For each metric, a function from the values of its variables to its result."""
         return collections.OrderedDict(
