@@ -1,5 +1,6 @@
 """How every binary starts, helps and fails. Nothing here imports TensorFlow until asked to."""
 
+import atexit
 import contextlib
 import gc
 import logging
@@ -73,6 +74,7 @@ def start_tensorflow() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # Importing and tracing make millions of objects, which the default would scan again and again.
     gc.set_threshold(50_000)
+    atexit.register(gc.freeze)  # Or Python would take them apart one by one, only to exit.
     tff_fl.runtime.configure_tensorflow()
     import tensorflow_federated as tff
 

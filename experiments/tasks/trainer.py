@@ -49,7 +49,11 @@ class Trainer:
         derived_files: Sequence[str] = (),
     ) -> tuple["Result", Path]:
         """`derived_files` are those that the binary makes from the result."""
+        from tff_fl.training.cohorts import require_feasible_work
+
         options, population = self._options, len(data.train)
+        epochs, steps = map(self._rounds.get, ("client_epochs_per_round", "client_steps_per_round"))
+        require_feasible_work(data.train, self._rounds["client_batch_size"], epochs, steps)
         settle_data(options, data)
         cohort = run_flags.cohort_size(options, population, self._algorithm.topology is not None)
         folder = run_flags.output_dir(options, self._binary)

@@ -57,7 +57,7 @@ def recompute_batch_norm(
       clients: `Client`s, as for a round.
     """
     if model_fn not in _PASSES:
-        spec = ModelSpec(model_fn)
+        spec = ModelSpec(model_fn, recheck=False)
         places = learning_norms(spec)
         _PASSES[model_fn] = _Pass(places, _build_pass(spec, places) if places else None)
     places, run = _PASSES[model_fn]

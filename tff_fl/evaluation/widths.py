@@ -12,7 +12,7 @@ import tensorflow as tf
 from tff_fl import private_api
 from tff_fl.data import Population
 from tff_fl.evaluation.batch_norm import recompute_batch_norm
-from tff_fl.local.model_spec import ModelFn, ModelWeights
+from tff_fl.local.model_spec import ModelFn, ModelWeights, vouch_for
 from tff_fl.rounds.client import Client
 from tff_fl.rounds.ensemble import Ensemble
 from tff_fl.rounds.info import ProcessInfo, Trained, Variant, whole_model
@@ -31,6 +31,7 @@ class Widths:
         self._narrow: dict[str, tuple[int, ModelFn]] = {}
         for tier, name in enumerate(self._names):
             self._narrow.setdefault(name, (tier, tiers.model_fn(tier)))
+            vouch_for(self._narrow[name][1])  # It is cut from a model that was checked.
         self._recompute = any(plan.kept != plan.widths for plan in tiers.plans) and any(
             isinstance(layer, tf.keras.layers.BatchNormalization) and layer.trainable
             for layer in private_api.all_layers(self._spec.keras_model)

@@ -1,6 +1,8 @@
 """Everything that a builder needs to know of a `model_fn`, read from an eager model."""
 
+import contextlib
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +16,9 @@ from tff_fl.local.keras_model import KerasModel
 
 ModelFn = Callable[[], tff.learning.models.VariableModel]
 ModelWeights: TypeAlias = tff.learning.models.ModelWeights
+
+# By id, since a callable object need not be hashable.
+_PASSED: weakref.WeakValueDictionary[int, ModelFn] = weakref.WeakValueDictionary()
 
 
 class Delta(NamedTuple):
@@ -37,12 +42,14 @@ class ModelSpec:
     statistic_positions: list[int]
     delta_specs: Delta
 
-    def __init__(self, model_fn: ModelFn, seed: int = 0) -> None:
+    def __init__(self, model_fn: ModelFn, seed: int = 0, *, recheck: bool = True) -> None:
+        """Without `recheck`, a function that has passed the checks is spared them."""
         if not is_integer(seed) or not 0 <= seed < 2**63:
             raise ValueError(f"seed is {seed!r}; give a whole number from 0 to 2**63 - 1.")
         self.model_fn = model_fn
         self.seed = int(seed)
-        self.model = checked_model(model_fn, self.seed)
+        build = build_model if not recheck and _has_passed(model_fn) else checked_model
+        self.model = build(model_fn, self.seed)
         self.parts = self.model.parts
         self.keras_model = self.parts.model
         self.input_spec = self.model.input_spec
@@ -91,7 +98,23 @@ def checked_model(model_fn: ModelFn, seed: int, name: str = "model_fn") -> Keras
     model_checks.require_plain_keras(model.parts.model)
     model_checks.require_fresh(model.parts.model, build_model(model_fn, seed).parts.model, name)
     model_checks.check_forward_pass(model)
+    vouch_for(model_fn)
     return model
+
+
+def require_checked(model_fn: ModelFn) -> None:
+    if not _has_passed(model_fn):
+        checked_model(model_fn, 0)
+
+
+def vouch_for(model_fn: ModelFn) -> None:
+    """Spares it the checks of a run, which cost two models and a trace. Builders always check."""
+    with contextlib.suppress(TypeError):  # An object with slots has no weak references.
+        _PASSED[id(model_fn)] = model_fn
+
+
+def _has_passed(model_fn: ModelFn) -> bool:
+    return id(model_fn) in _PASSED
 
 
 def build_model(model_fn: ModelFn, seed: int, name: str = "model_fn") -> KerasModel:

@@ -38,6 +38,11 @@ class Cohorts:
                 f"{needed} clients in every round. Leave it out, or build the process anew."
             )
 
+    def require_feasible(self, train: Population) -> None:
+        require_feasible_work(
+            train, self.client_batch_size, self.client_epochs_per_round, self.client_steps_per_round
+        )
+
     def draw(self, train: Population, round_number: int) -> list[Client]:
         seed = secrets.randbits(128) if self.secret_cohorts else self.seed
         return [
@@ -54,3 +59,11 @@ class Cohorts:
             )
             for id in train.sample(self.clients_per_round, seed=seed, round=round_number)
         ]
+
+
+def require_feasible_work(
+    train: Population, batch_size: int, epochs: int | None, steps: int | None
+) -> None:
+    """Raises now what the round with the largest client would. Its dataset is not built."""
+    largest = max(train.ids.tolist(), key=train.size)
+    train.dataset(largest, batch_size, epochs=epochs or 1, steps=steps)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ COSTS = ("bytes_down", "bytes_up", "clients_dropped", "seconds")
 _ACCURACIES = ("accuracy", "sparse_categorical_accuracy", "categorical_accuracy", "binary_accuracy")
 _COUNTS = ("num_examples", "num_batches")
 _BYTES = ("bytes_down", "bytes_up")
+_NUMERIC = (int, float, np.generic, np.ndarray, tf.Tensor, tf.Variable)
 
 
 def first_columns(has_accuracy: bool) -> list[str]:
@@ -49,6 +49,14 @@ def model_columns(metrics: Mapping[str, Any], pattern: str = "{}") -> Row:
     }
 
 
+def model_vectors(metrics: Mapping[str, Any]) -> dict[str, list[float]]:
+    """`model_columns` for metrics that are vectors by client."""
+    lists = {name: _numbers(v) for name, v in metrics.items() if isinstance(v, np.ndarray)}
+    names = [name for name, values in lists.items() if values]
+    places = model_columns({name: at for at, name in enumerate(names)})
+    return {column: lists[names[int(at)]] for column, at in places.items()}
+
+
 class RoundColumns:
     """Names the scalars in a round's metrics. One whose name is taken gets `process_` in front."""
 
@@ -56,23 +64,29 @@ class RoundColumns:
         self,
         tier_names: Sequence[str],
         reserved: Collection[str],
-        model_metrics: Collection[str],
+        model_metrics: Callable[[], Collection[str]],
         warn: Callable[[str], None],
     ) -> None:
         self._tier_names, self._reserved, self._warn = tier_names, reserved, warn
-        names = "|".join(map(re.escape, ("loss", "accuracy", *model_metrics)))
-        self._evaluation = re.compile(rf"(test|validation)_({names})(_.*)?")
+        self._model_metrics = model_metrics  # Asking for them traces the model.
 
     def __call__(self, metrics: Any) -> Row:
         row: Row = {}
         for name, value in self._named(dict(_parts(metrics) or [("metrics", metrics)])):
             free = name
-            while free in row or free in self._reserved or self._evaluation.fullmatch(free):
+            while free in row or free in self._reserved or self._is_evaluation(free):
                 free = f"process_{free}"
             if free != name:
                 self._warn(f"The column {name!r} is taken, so the process's metric is {free!r}.")
             row[free] = value
         return row
+
+    def _is_evaluation(self, column: str) -> bool:
+        split, _, rest = column.partition("_")
+        return split in ("test", "validation") and any(
+            f"{rest}_".startswith(f"{name}_")
+            for name in ("loss", "accuracy", *self._model_metrics())
+        )
 
     def _named(self, metrics: dict[str, Any]) -> Iterator[tuple[str, float]]:
         """Those that the builders report come first, and so keep their names."""
@@ -122,10 +136,15 @@ def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str,
     if (parts := _parts(value)) is not None:
         for name, part in parts:
             yield from _leaves(part, (*path, name))
-    elif isinstance(value, int | float | np.generic | np.ndarray | tf.Tensor | tf.Variable):
-        array = np.asarray(value)
-        if array.ndim == 0 and array.dtype.kind in "biu":
-            yield path, int(array)
-        elif array.ndim == 0 and (array.dtype.kind == "f" or array.dtype.name == "bfloat16"):
-            # By way of text, float32's 0.1 stays 0.1 and does not become 0.10000000149.
-            yield path, float(str(array[()]))
+    elif isinstance(value, _NUMERIC) and (array := np.asarray(value)).ndim == 0:
+        yield from ((path, number) for number in _numbers(array[np.newaxis]))
+
+
+def _numbers(vector: np.ndarray) -> list[float]:
+    """Empty for text."""
+    if vector.dtype.kind in "biu":
+        return list(map(int, vector))
+    if vector.dtype.kind == "f" or vector.dtype.name == "bfloat16":
+        # By way of text, float32's 0.1 stays 0.1 and does not become 0.10000000149.
+        return [float(str(value)) for value in vector]
+    return []

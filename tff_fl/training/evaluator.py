@@ -9,20 +9,22 @@ import numpy as np
 
 from tff_fl.csv_files import Row
 from tff_fl.data import FederatedData, Population
-from tff_fl.evaluation.process import build_evaluation
+from tff_fl.evaluation.scorer import BATCH, Scorer
 from tff_fl.rounds.client import Client
 from tff_fl.rounds.info import Process, ProcessInfo, Trained, Variant, whole_model
-from tff_fl.training.columns import model_columns
+from tff_fl.training.columns import model_columns, model_vectors
+from tff_fl.training.progress import clients_bar
 
-_BATCH = 200
-# How many datasets are in memory at once.
-_CHUNKS_PER_CALL, _CLIENTS_PER_CALL = 8, 32
+_CLIENTS_PER_CALL = 32  # Of personal models, whose clients' states are in memory together.
 
 
 class Evaluator:
     """Its `remark` says what it cannot measure, if anything."""
 
-    def __init__(self, process: Process, info: ProcessInfo, data: FederatedData) -> None:
+    def __init__(
+        self, process: Process, info: ProcessInfo, data: FederatedData, progress: bool
+    ) -> None:
+        self._progress = progress
         self._process, self._info, self._train = process, info, data.train
         splits = {"test": data.test, "validation": data.validation}
         self._splits = {name: split for name, split in splits.items() if split is not None}
@@ -34,10 +36,11 @@ class Evaluator:
                 "The test set belongs to no client, so personal models are not tested on it. For "
                 "test_loss_personal, use data whose clients have test examples of their own."
             )
-        self._processes: dict[str, Any] = {}
-        # Of the latest round that was asked for, since both can take long.
+        self._scorers: dict[str, Scorer] = {}
+        # Of the latest round that was asked for, since each can take long.
         self._variants: dict[int, list[Variant]] = {}
         self._figures: dict[int, Row] = {}
+        self._personals: dict[int, dict[str, Any]] = {}
 
     def variants(self, state: Any, done: int) -> list[Variant]:
         """The models of the state after `done` rounds, the server's first."""
@@ -54,8 +57,8 @@ class Evaluator:
         """All columns of an evaluation."""
         if done not in self._figures:
             row = self.pooled(self.variants(state, done))
-            for split in self._personal_splits:
-                row |= model_columns(self._personal(state, split)[0], split + "_{}_personal")
+            for split, (metrics, _) in self._personal(state, done).items():
+                row |= model_columns(metrics, split + "_{}_personal")
             self._figures = {done: row}
         return self._figures[done]
 
@@ -68,52 +71,54 @@ class Evaluator:
                 row |= {f"{split}_{name}{variant.suffix}": value for name, value in metrics.items()}
         return row
 
-    def by_client(self, state: Any, variant: Variant) -> list[dict[str, Any]]:
+    def by_client(self, state: Any, done: int) -> list[dict[str, Any]]:
+        """A row for each client that has examples, of the server's model."""
+        variant, personal = self.variants(state, done)[0], self._personal(state, done)
         rows = []
         for split, population in self._splits.items():
-            personal = self._personal(state, split)[1] if split in self._personal_splits else {}
-            rows += [
-                {"split": split, "id": id, "client": population.name(id)}
-                | {"examples": population.size(id), **metrics}
-                | model_columns(personal.get(id, {}), "{}_personal")
-                for id, metrics in self._each_client(variant, population)
-            ]
+            own = personal[split][1] if split in personal else {}
+            for id, metrics in self._each_client(variant, split):
+                row = {"split": split, "id": id, "client": population.name(id)}
+                row |= {"examples": population.size(id), **metrics}
+                rows.append(row | model_columns(own[id], "{}_personal") if id in own else row)
         return rows
 
-    def _personal(self, state: Any, split: str) -> Any:
-        assert self._info.personal is not None
-        return self._info.personal(state, _in_groups(self._splits[split], by_client=True))
+    def _personal(self, state: Any, done: int) -> dict[str, Any]:
+        """By split: the pooled metrics, and those of each client."""
+        if done not in self._personals and (measure := self._info.personal):
+            cohorts = {split: self._cohorts(split) for split in self._personal_splits}
+            self._personals = {done: {name: measure(state, c) for name, c in cohorts.items()}}
+        return self._personals.get(done, {})
 
-    def _each_client(self, variant: Variant, population: Population) -> Iterator[tuple[int, Row]]:
+    def _cohorts(self, split: str) -> Iterator[list[Client]]:
+        population = self._splits[split]
+        datasets = population.evaluation_datasets(BATCH, by_client=True)
+        label = f"Personal models of {split} clients"
+        with clients_bar(label, len(population), self._progress, lasting=False) as bar:
+            while clients := [Client(*c) for c in itertools.islice(datasets, _CLIENTS_PER_CALL)]:
+                yield clients
+                bar.update(len(clients))
+
+    def _each_client(self, variant: Variant, split: str) -> Iterator[tuple[int, Row]]:
+        population = self._splits[split]
         if len(population) == 1:  # A test set that belongs to no client may be of any size.
             yield int(population.ids[0]), self._over_all(variant, population)
             return
-        for metrics in self._calls(variant, population, by_client=True):
-            columns = dict(metrics["per_client"])
-            for at, id in enumerate(columns.pop("id")):
-                vectors = {name: v for name, v in columns.items() if isinstance(v, np.ndarray)}
-                yield int(id), model_columns({name: v[at] for name, v in vectors.items()})
+        with clients_bar(f"Each {split} client", len(population), self._progress) as bar:
+            for ids, metrics in self._scorer(variant).by_client(variant.weights, population):
+                columns = model_vectors(metrics)
+                for id, *values in zip(ids.tolist(), *columns.values(), strict=True):
+                    yield id, dict(zip(columns, values, strict=True))
+                bar.update(len(ids))
+            bar.update(bar.total - bar.n)  # The clients without examples.
 
     def _over_all(self, variant: Variant, population: Population) -> Row:
-        *_, last = self._calls(variant, population, by_client=False)
-        return model_columns(last["cumulative"])
+        return model_columns(self._scorer(variant).pooled(variant.weights, population))
 
-    def _calls(self, variant: Variant, population: Population, by_client: bool) -> Iterator[Any]:
-        if variant.suffix not in self._processes:
-            process = build_evaluation(variant.model_fn)
-            self._processes[variant.suffix] = process, process.initialize()
-        process, state = self._processes[variant.suffix]
-        state = process.set_model_weights(state, variant.weights)
-        for clients in _in_groups(population, by_client):
-            state, metrics = process.next(state, clients)
-            yield metrics
-
-
-def _in_groups(population: Population, by_client: bool) -> Iterator[list[Client]]:
-    datasets = population.evaluation_datasets(_BATCH, by_client=by_client)
-    most = _CLIENTS_PER_CALL if by_client else _CHUNKS_PER_CALL
-    while clients := [Client(*pair) for pair in itertools.islice(datasets, most)]:
-        yield clients
+    def _scorer(self, variant: Variant) -> Scorer:
+        if variant.suffix not in self._scorers:
+            self._scorers[variant.suffix] = Scorer(variant.model_fn, self._train.element_spec)
+        return self._scorers[variant.suffix]
 
 
 def spread(client_rows: Sequence[dict[str, Any]]) -> dict[str, Row]:

@@ -47,24 +47,25 @@ class Loop:
         schedule: Schedule,
         extra_metrics: Callable[[Row], Mapping[str, float]] | None,
         callbacks: Callbacks,
+        progress: bool,
     ) -> None:
         self._process, self._data, self._path = process, data, path
         self._info, self._cohorts, self._schedule = info, cohorts, schedule
         self._extra_metrics = extra_metrics or (lambda row: {})
         self._extra_names: set[str] = set()
-        self._callbacks = callbacks
+        self._callbacks, self._progress = callbacks, progress
         self._messages = Messages()
         self._columns = columns.RoundColumns(
             info.tier_names,
             ["round", "seconds", *(["epsilon"] if info.privacy else [])],
-            spec.model.metric_finalizers(),
+            spec.model.keras_metrics,
             self._messages.warn,
         )
         self._health = Health(spec, data, self._messages.warn)
         self._damage = Damage(
             self._health.highest_loss, data.num_classes, cohorts.clients_per_round
         )
-        self._evaluator = Evaluator(process, info, data)
+        self._evaluator = Evaluator(process, info, data, progress)
         self._checkpoints = Checkpoints(path, store, callbacks.best_round)
         self._outputs = Outputs(path, data, self._evaluator, self._checkpoints)
         self._summary: dict[str, Any] | None = None  # Of the finished run in the folder, if any.
@@ -107,10 +108,10 @@ class Loop:
         else:
             say(f"No checkpoint in {self._path} was evaluated, so its code is compared by name.")
 
-    def train(self, snapshot: Snapshot, progress: bool, begin: Callable[[], None]) -> Snapshot:
+    def train(self, snapshot: Snapshot, begin: Callable[[], None]) -> Snapshot:
         """Calls `begin` before the first change to the run's files."""
         schedule, rows, cohort_size = self._schedule, snapshot.rows, self._cohorts.clients_per_round
-        if progress and self._info.summary:
+        if self._progress and self._info.summary:
             say(self._info.summary)
         if self._evaluator.remark:
             self._messages.warn(self._evaluator.remark)
@@ -119,7 +120,7 @@ class Loop:
         with (
             Interruptions() as interruptions,
             contextlib.ExitStack() as files,
-            ProgressBar(schedule.total_rounds, rows, progress) as bar,
+            ProgressBar(schedule.total_rounds, rows, self._progress) as bar,
         ):
 
             @functools.cache
@@ -162,7 +163,7 @@ class Loop:
         """Evaluates the last round outside the checkpoint, so that extending leaves no trace."""
         state, rows, outputs = snapshot.state, list(snapshot.rows), self._outputs
         variants = self._evaluator.variants(state, len(rows))
-        outputs.write_models(variants)  # First, because evaluating can take long.
+        model = outputs.write_models(variants)  # First, because evaluating can take long.
         if "test_loss" not in rows[-1]:
             rows[-1] = self._evaluated(rows[-1], state)
             outputs.rewrite_rows(rows)
@@ -175,8 +176,8 @@ class Loop:
             if not outputs.write_earlier_model(BEST, best, state):
                 (self._path / BEST).unlink(missing_ok=True)
                 self._messages.warn(f"There is no {BEST}: round {best} has no checkpoint left.")
-        summary = outputs.conclude(state, variants, rows, self._messages.warnings, decisions)
-        return Result(state, outputs.as_saved(variants[0]), rows, summary)
+        summary = outputs.conclude(state, rows, self._messages.warnings, decisions)
+        return Result(state, model, rows, summary)
 
     def recall(self, snapshot: Snapshot) -> Result:
         """The result of a finished run. Writes only what its folder has lost."""

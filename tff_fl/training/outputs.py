@@ -32,9 +32,16 @@ class Outputs:
         self.metrics_file(rows)
         events.rewrite(self._path, rows)
 
-    def write_models(self, variants: Sequence[Variant]) -> None:
-        for name, write in self._model_files(variants).items():
-            write(self._path / name)
+    def write_models(self, variants: Sequence[Variant]) -> Any:
+        """Returns the first, as it was saved."""
+        first, *others = (
+            functools.partial(write, self._path / name)
+            for name, write in self._model_files(variants).items()
+        )
+        model = first()
+        for write_other in others:
+            write_other()
+        return model
 
     def write_earlier_model(self, name: str, done: int, like: Any) -> bool:
         """Whether that round still had a checkpoint. `like` is any state of the process."""
@@ -46,13 +53,12 @@ class Outputs:
     def conclude(
         self,
         state: Any,
-        variants: Sequence[Variant],
         rows: Sequence[Row],
         warnings: Sequence[str],
         decisions: dict[str, Any],
     ) -> dict[str, Any]:
         """Ends with the summary, which marks the run as finished, and returns it."""
-        client_rows = self._evaluator.by_client(state, variants[0])
+        client_rows = self._evaluator.by_client(state, len(rows))
         write_table(self._path / _CLIENT_METRICS, client_rows)
         draw_curves(self._path / _CURVES, rows)
         return results.write_summary(self._path, rows, client_rows, warnings, decisions)
@@ -63,7 +69,7 @@ class Outputs:
         files: dict[str, Callable[[Path], object]] = {
             **self._model_files(variants),
             _CLIENT_METRICS: lambda to: write_table(
-                to, self._evaluator.by_client(state, variants[0])
+                to, self._evaluator.by_client(state, len(rows))
             ),
             _CURVES: lambda to: draw_curves(to, rows),
         }
@@ -80,10 +86,11 @@ class Outputs:
     def as_saved(self, variant: Variant) -> Any:
         return saved_model.in_own_units(variant.as_keras(), self._data)
 
-    def _save_model(self, variant: Variant, path: Path) -> None:
-        saved_model.save_model(path, self.as_saved(variant))
+    def _save_model(self, variant: Variant, path: Path) -> Any:
+        saved_model.save_model(path, model := self.as_saved(variant))
+        return model
 
-    def _model_files(self, variants: Sequence[Variant]) -> dict[str, Callable[[Path], None]]:
+    def _model_files(self, variants: Sequence[Variant]) -> dict[str, Callable[[Path], Any]]:
         return {
             **{f"model{v.suffix}.keras": functools.partial(self._save_model, v) for v in variants},
             "model.json": lambda to: saved_model.save_meaning(to, self._data),

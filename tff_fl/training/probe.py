@@ -21,6 +21,7 @@ from tff_fl.training.description import digest
 _TOLERANCE, _GRADIENT_TOLERANCE, _HALF_PRECISION_TOLERANCE = 5e-4, 1e-2, 0.1
 _FEWEST_EXAMPLES, _MOST_EXAMPLES, _MOST_INPUT_VALUES = 4, 64, 2**15
 _PROJECTIONS = 4
+_PIECE = 2**20  # Values at a time: in float64, a whole weight would take twice its memory.
 
 
 def measure(info: ProcessInfo, data: FederatedData) -> dict[str, Any]:
@@ -43,7 +44,8 @@ def further_models(info: ProcessInfo) -> dict[str, ModelFn]:
 
 class _Probe:
     def __init__(self, model_fn: ModelFn, data: FederatedData) -> None:
-        self._spec, self._data = ModelSpec(model_fn), data  # Its own model, which it may change.
+        self._spec = ModelSpec(model_fn, recheck=False)  # Its own model, which it may change.
+        self._data = data
         self._model = self._spec.keras_model
         self._layers = private_api.all_layers(self._model)
         self._generator = tf.random.Generator.from_seed(0, alg="philox")
@@ -105,11 +107,12 @@ class _Probe:
         for variable, value in zip(self._model.weights, self.weights, strict=True):
             variable.assign(value)
         self._generator.reset_from_seed(0)
-        self._spec.model.reset_metrics()
 
     def _measured(self, batch: Any, training: bool) -> dict[str, np.ndarray]:
         self._reset()
         model = self._spec.model
+        if not training:  # Training reports none, and before any pass this would trace one.
+            model.reset_metrics()
         with private_api.drawing_from(self._model, self._generator), tf.GradientTape() as tape:
             output = model.forward_pass(batch, training=training)
         measured = {"outputs": _condensed(output.predictions), "loss": _condensed(output.loss)}
@@ -117,7 +120,7 @@ class _Probe:
             gradients = tape.gradient(
                 output.loss, self._spec.variables.trainable, unconnected_gradients="zero"
             )
-            norms = [np.linalg.norm(_finite(tf.convert_to_tensor(each))) for each in gradients]
+            norms = [_norm(tf.convert_to_tensor(each)) for each in gradients]
             return measured | {"gradients": np.array(norms)}
         return measured | {
             f"metric {name}": _condensed(value)
@@ -143,12 +146,22 @@ def _drawn(weight: tf.Variable, random: np.random.RandomState) -> np.ndarray:
     if not weight.dtype.is_floating:
         return weight.numpy()
     if len(shape) > 1:
-        values = random.normal(size=shape) / math.sqrt(max(1, math.prod(shape[:-1])))
+        values = np.empty(shape, weight.dtype.as_numpy_dtype)
+        for piece in _pieces(values):
+            piece[:] = random.normal(size=len(piece)) / math.sqrt(max(1, math.prod(shape[:-1])))
     elif not weight.trainable or "gamma" in weight.name:
         values = random.uniform(0.3, 1, shape)
     else:
         values = random.normal(0, 0.2, shape)
     return np.asarray(values, weight.dtype.as_numpy_dtype)
+
+
+def _pieces(array: np.ndarray) -> list[np.ndarray]:
+    return np.split(array.reshape(-1), range(_PIECE, array.size, _PIECE))
+
+
+def _norm(tensor: tf.Tensor) -> float:
+    return math.hypot(*(np.linalg.norm(_finite(piece)) for piece in _pieces(np.asarray(tensor))))
 
 
 def _finite(tensors: Any) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import tqdm
 
@@ -13,6 +14,7 @@ _SHOWN = {
     "test_loss": "test loss {:.4g}",
     "test_accuracy": "test accuracy {:.1%}",
 }
+_SECONDS_UNNOTICED = 3
 
 
 class Messages:
@@ -31,21 +33,35 @@ def say(message: str) -> None:
     tqdm.tqdm.write(message, file=Forgiving(sys.stderr))
 
 
+def clients_bar(label: str, total: int, shown: bool, lasting: bool = True) -> tqdm.tqdm:
+    """One that is not `lasting` shows only while its work drags on, as it may in any round."""
+    delay = 0 if lasting else _SECONDS_UNNOTICED
+    return tqdm.tqdm(
+        desc=label, total=total, unit="client", leave=lasting, delay=delay, **_style(shown)
+    )
+
+
+def _style(shown: bool) -> dict[str, Any]:
+    stream = Forgiving(sys.stderr)
+    return {
+        "file": stream,
+        "disable": not shown,
+        "dynamic_ncols": True,
+        "miniters": 1,
+        "mininterval": 0.2 if stream.isatty() else 10,  # A log file keeps every update.
+    }
+
+
 class ProgressBar(tqdm.tqdm):
     def __init__(self, total: int, rows: Sequence[Row], shown: bool) -> None:
         self._latest: Row = {}
         self._dropped = 0.0
-        stream = Forgiving(sys.stderr)
         super().__init__(
-            file=stream,
             total=total,
             initial=len(rows),
             unit="round",
-            disable=not shown,
-            dynamic_ncols=True,
             smoothing=0.02,  # Over enough rounds to take in the evaluations.
-            miniters=1,
-            mininterval=0.2 if stream.isatty() else 10,  # A log file keeps every update.
+            **_style(shown),
         )
         for row in rows:
             self.show(row)

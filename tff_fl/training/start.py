@@ -77,7 +77,7 @@ def run(
       extra_files: {name: text} to write into `output_dir`, once it is known to be this run's.
       provenance: {name: text} for `run.json`, such as a commit. Resuming does not compare it.
       start_afresh: Removes the files of the run in `output_dir`, whatever its settings were.
-      progress: Whether to show a progress bar.
+      progress: Whether to show progress bars.
     """
     trainee.require_process(process, sets_weights=initial_weights is not None)
     path = Path(output_dir).expanduser()
@@ -95,6 +95,7 @@ def run(
     )
     cohorts.require_enough(data.train)
     cohorts.require_size(cohort_size)
+    cohorts.require_feasible(data.train)
     if info.privacy:
         require_accountable(info.privacy, data)
     all_callbacks = Callbacks(callbacks, path)
@@ -104,7 +105,7 @@ def run(
         whole_number("rounds_per_eval", rounds_per_eval, minimum=1),
         whole_number("rounds_per_checkpoint", rounds_per_checkpoint, minimum=1),
     )
-    spec = ModelSpec(info.model_fn, info.seed)
+    spec = ModelSpec(info.model_fn, info.seed, recheck=False)
     saved_model.require_savable(spec.keras_model)
     if isinstance(initial_weights, list):
         initial_weights = spec.from_keras_order(initial_weights)
@@ -119,7 +120,17 @@ def run(
     }
     store = _store(process, info, path, schedule)
     loop = Loop(
-        process, data, path, store, spec, info, cohorts, schedule, extra_metrics, all_callbacks
+        process,
+        data,
+        path,
+        store,
+        spec,
+        info,
+        cohorts,
+        schedule,
+        extra_metrics,
+        all_callbacks,
+        progress,
     )
     later = {  # The sections that a folder of the first release lacks.
         behaviour.SECTION: probe.measure(info, data),
@@ -150,7 +161,7 @@ def run(
             for name, text in (extra_files or {}).items():
                 durable.write_text(path / name, text)
 
-        return loop.finish(loop.train(snapshot, progress, begin))
+        return loop.finish(loop.train(snapshot, begin))
 
 
 def _parameters(info: ProcessInfo, callbacks: Callbacks) -> dict[str, object]:

@@ -1,0 +1,160 @@
+"""Measures a model on a population, pooled or client by client, with one traced computation.
+
+A call of TensorFlow costs more than a small client's examples do. So each of TFF's clients here is
+a group of real ones. Its graph loads the weights once, and between two clients it puts back every
+variable that a batch can change, so that each is measured as `build_evaluation` would measure it.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_fl import autograph, private_api
+from tff_fl.data import Population
+from tff_fl.data.clients.batches import cut_into_batches
+from tff_fl.deferred import DeferredDataset
+from tff_fl.local.client_model import ClientModel, assign, fold
+from tff_fl.local.model_spec import ModelFn, ModelWeights, require_checked
+from tff_fl.local.objective import Batch
+from tff_fl.rounds.tracing import at_clients, at_server, local_computation, type_of
+
+BATCH = 200
+_GROUP_EXAMPLES = 2000
+_GROUP_BYTES = 32 * 2**20  # TFF's stock runtime refuses a dataset above 100 MiB.
+_GROUPS_PER_CALL = 16  # That runtime holds all of a call's data at once.
+
+
+class _Group(NamedTuple):
+    owners: Any  # The client of each batch. The last one also owns all further batches.
+    data: Any
+
+
+class Scorer:
+    def __init__(self, model_fn: ModelFn, batch_spec: Any) -> None:
+        require_checked(model_fn)
+        model = ClientModel(model_fn)
+        weights_type = type_of(tf.nest.map_structure(_spec_of, model.variables))
+        group_type = tff.types.StructWithPythonType(
+            [
+                ("owners", tff.TensorType(np.int32, [None])),
+                ("data", tff.SequenceType(type_of(batch_spec))),
+            ],
+            _Group,
+        )
+
+        @local_computation(weights_type, group_type)
+        def measure(weights: ModelWeights, group: _Group) -> Any:
+            return _measured(model, weights, group)
+
+        @tff.federated_computation(at_server(weights_type), at_clients(group_type))
+        def run(weights: tff.Value, groups: tff.Value) -> tff.Value:
+            return tff.federated_map(measure, (tff.federated_broadcast(weights), groups))
+
+        self._run, self._metrics = run, model.keras_metrics()
+
+    def pooled(self, weights: ModelWeights, population: Population) -> dict[str, Any]:
+        """The model's metrics over all the examples."""
+        chunks = population.evaluation_datasets(BATCH, by_client=False)
+        groups = (_Group(np.array([at], np.int32), chunk) for at, chunk in chunks)
+        add = functools.partial(tf.nest.map_structure, np.add)
+        totals = functools.reduce(add, (sums for _, (sums, _) in self._results(weights, groups)))
+        for name, metric in self._metrics.items():
+            assign(metric.variables, totals[name])
+        return {name: metric.result() for name, metric in self._metrics.items()}
+
+    def by_client(
+        self, weights: ModelWeights, population: Population
+    ) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        """For one group after another, the ids and each scalar metric. No client is empty."""
+        for group, (_, columns) in self._results(weights, _groups(population)):
+            yield np.unique(group.owners), dict(zip(self._metrics, columns, strict=True))
+
+    def _results(self, weights: ModelWeights, groups: Iterable[_Group]) -> Iterator[Any]:
+        waiting = iter(groups)
+        while some := list(itertools.islice(waiting, _GROUPS_PER_CALL)):
+            yield from zip(some, self._run(weights, some), strict=True)
+
+
+def _spec_of(variable: tf.Variable) -> tf.TensorSpec:
+    return tf.TensorSpec(variable.shape, variable.dtype)
+
+
+def _measured(model: ClientModel, weights: ModelWeights, group: _Group) -> Any:
+    """The last client's sums, and for each metric a vector by client; none if it is no scalar."""
+    owners = group.owners
+    model.load(weights, 0, 0, owners[0])
+
+    def evaluate(element: Any) -> None:
+        with private_api.variables_made_eagerly():
+            model.evaluate_batch(Batch.of(element))
+
+    def scalars() -> list[Any]:
+        with private_api.variables_made_eagerly():
+            results = [metric.result() for metric in model.keras_metrics().values()]
+        return [value if tf.is_tensor(value) and value.shape.rank == 0 else () for value in results]
+
+    step, results = autograph.traced(evaluate, group.data.element_spec), autograph.traced(scalars)
+    fresh = [
+        (handle, tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+        for handle, dtype in private_api.written_by(step) + private_api.written_by(results)
+    ]
+
+    def with_row(columns: Any) -> Any:
+        return tf.nest.map_structure(lambda c, value: c.write(c.size(), value), columns, results())
+
+    def one_batch(carry: Any, element: Any) -> Any:
+        at, owner, columns = carry
+        next_owner = tf.gather(owners, tf.minimum(at, tf.size(owners) - 1))
+
+        def change_client() -> Any:
+            grown = with_row(columns)
+            for handle, value in fresh:
+                tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+            model.reseed(0, 0, next_owner)
+            return grown
+
+        columns = tf.cond(tf.equal(next_owner, owner), lambda: columns, change_client)
+        step(element)
+        return at + 1, next_owner, columns
+
+    empty = tf.nest.map_structure(
+        lambda value: tf.TensorArray(value.dtype, 0, dynamic_size=True, element_shape=[]),
+        results.structured_outputs,
+    )
+    *_, columns = fold(group.data, one_batch, (tf.constant(0), owners[0], empty))
+    return model.metrics(), tf.nest.map_structure(lambda c: c.stack(), with_row(columns))
+
+
+def _groups(population: Population) -> Iterator[_Group]:
+    spec = population.element_spec
+    example_bytes = sum(part.dtype.size * math.prod(part.shape[1:]) for part in spec)
+    most = min(_GROUP_EXAMPLES, _GROUP_BYTES // max(1, example_bytes))
+
+    def group(start: int, stop: int) -> _Group:
+        ids = population.ids[start:stop]
+        batches = [math.ceil(size / BATCH) for size in sizes[start:stop]]
+        data = DeferredDataset(_batches_of, population, (start, stop), spec)
+        return _Group(np.repeat(ids, batches), data)
+
+    sizes = list(map(population.size, population.ids.tolist()))
+    start = held = 0
+    for at, size in enumerate(sizes):
+        if held and size and held + size > most:
+            yield group(start, at)
+            start, held = at, 0
+        held += size
+    if held:
+        yield group(start, len(sizes))
+
+
+def _batches_of(population: Population, start: int, stop: int) -> tf.data.Dataset:
+    """Of the clients at these places, in order. No batch mixes two clients."""
+    xs, ys = zip(*map(population.arrays, population.ids[start:stop].tolist()), strict=True)
+    sizes = [min(BATCH, len(y) - at) for y in ys for at in range(0, len(y), BATCH)]
+    return cut_into_batches(np.concatenate(xs), np.concatenate(ys), sizes, population.element_spec)
