@@ -44,8 +44,8 @@ class Callback:
                 if sum(row["bytes_up"] for row in rows) > 1e6 * self.megabytes:
                     return "the budget is spent"
 
-    Keep nothing in `self`, and put what you must remember into a column. The rows are in every
-    checkpoint, so a resumed run then decides exactly as one that was left alone.
+    Keep nothing in `self`, and put what you must remember into a column. The rows are saved with
+    the checkpoints, so a resumed run then decides exactly as one that was left alone.
     """
 
     def check(self, data: FederatedData) -> None:
@@ -61,6 +61,10 @@ class Callback:
 
     def best_round(self, rows: Rows) -> int | None:
         """The round for `model_best.keras`: the last of `rows`, or the same as without that row."""
+        return None
+
+    def _still_needed(self, rows: Rows) -> Rows | None:
+        """Fewer rows that would lead to the same decisions in all later rounds, if it knows any."""
         return None
 
 
@@ -89,6 +93,7 @@ class Callbacks:
         if len(self._choosers) > 1:
             raise ValueError("Two callbacks choose a best round, and a run has one. Leave one out.")
         self._reached = output_dir / "checkpoints" / folder.REACHED
+        self._needed: dict[int, Rows] = {}  # By place among the deciding callbacks.
 
     @property
     def deciding(self) -> list[Callback]:
@@ -106,6 +111,7 @@ class Callbacks:
     def added_columns(self, row: Row, earlier_rows: Rows, state: Any) -> Row:
         number = int(row["round"])
         added: Row = {}
+        earlier_rows = tuple(earlier_rows)  # A watcher may keep them.
         repeated = self._reached.exists() and number <= int(self._reached.read_text())
         if not repeated:  # Beforehand, so that no crash can have a round logged twice.
             durable.write_text(self._reached, str(number))
@@ -121,15 +127,31 @@ class Callbacks:
             added |= {name: value for name, value in new.items() if name not in row}
         return added
 
+    def decide(self, earlier_rows: Rows, row: Row) -> tuple[int | None, str | None]:
+        """The best round and any reason to stop. Call it for each new row in turn."""
+        best, reason = None, None
+        for at, callback in enumerate(self.deciding):
+            rows = (*self._needed.get(at, earlier_rows), row)
+            if _overrides(callback, "best_round"):
+                best = _checked_round(callback.best_round(rows), len(earlier_rows) + 1)
+            reason = reason or callback.reason_to_stop(rows)
+            if (needed := callback._still_needed(rows)) is not None:
+                self._needed[at] = needed
+        return best, str(reason) if reason else None
+
     def reason_to_stop(self, rows: Rows) -> str | None:
-        reasons = (callback.reason_to_stop(rows) for callback in self._objects if rows)
+        reasons = (callback.reason_to_stop(tuple(rows)) for callback in self._objects if rows)
         return next((str(reason) for reason in reasons if reason), None)
 
     def best_round(self, rows: Rows) -> int | None:
-        best = self._choosers[0].best_round(rows) if self._choosers and rows else None
-        if best is not None and best not in range(1, len(rows) + 1):
-            raise ValueError(f"best_round gave {best!r}; give one of rounds 1 to {len(rows)}.")
-        return None if best is None else int(best)
+        best = self._choosers[0].best_round(tuple(rows)) if self._choosers and rows else None
+        return _checked_round(best, len(rows))
+
+
+def _checked_round(best: int | None, done: int) -> int | None:
+    if best is not None and best not in range(1, done + 1):
+        raise ValueError(f"best_round gave {best!r}; give one of rounds 1 to {done}.")
+    return None if best is None else int(best)
 
 
 def _overrides(callback: Callback, *hooks: str) -> bool:

@@ -1,4 +1,4 @@
-"""Saves and restores a run: one `.npz` per checkpoint, with the state and every row so far."""
+"""Saves and restores a run: one `.npz` per checkpoint, with the state and the latest rows."""
 
 import json
 import re
@@ -14,18 +14,27 @@ from tff_fl import durable
 from tff_fl.csv_files import Row
 from tff_fl.stores.store import Store
 from tff_fl.training import folder
+from tff_fl.training.history import History
 
+_FORMAT = 2  # In format 1 a checkpoint holds all rows, and so has no `earlier_rows`.
 _KEPT = 2
 _PLAIN_STATE = "Make the state a fixed nest of lists, tuples and dicts, of arrays and plain values."
 _NAME = re.compile(r"round_(\d+)\.npz")
 
 
 class Snapshot(NamedTuple):
-    """A run after `len(rows)` rounds."""
+    """A run after `len(rows)` rounds. The next round's snapshot takes over the list."""
 
     state: Any
-    rows: tuple[Row, ...] = ()
+    rows: list[Row]
     warnings: tuple[str, ...] = ()
+
+
+class _Stored(NamedTuple):
+    state: Any
+    rows: list[Row]
+    warnings: list[str]
+    earlier_rows: int = 0  # How many the `History` holds.
 
 
 class Checkpoints:
@@ -39,6 +48,8 @@ class Checkpoints:
         self._output_dir = output_dir
         self._directory = output_dir / "checkpoints"
         self._store, self._best_round = store, best_round
+        self._history = History(self._directory / folder.ROWS)
+        self._best: dict[int, int | None] = {}  # By checkpoint.
 
     def rounds(self) -> list[int]:
         names = (_NAME.fullmatch(path.name) for path in self._directory.glob("*"))
@@ -47,42 +58,52 @@ class Checkpoints:
     def latest_up_to(self, last: int) -> int:
         return max((done for done in self.rounds() if done <= last), default=0)
 
-    def read(self, done: int, like: Any) -> Snapshot | None:
+    def read(self, done: int, like: Any) -> _Stored | None:
         """None if it is damaged. `like` is any state of the process."""
-        snapshot = _read(self._path(done), like)
-        return snapshot if snapshot is not None and len(snapshot.rows) == done else None
+        stored = _read(self._path(done), like)
+        return stored if stored and stored.earlier_rows + len(stored.rows) == done else None
 
-    def save(self, snapshot: Snapshot, healthy_round: int) -> None:
+    def save(self, snapshot: Snapshot, healthy_round: int, best_round: int | None) -> None:
         """Keeps the last two, their best rounds, and the last trained one up to `healthy_round`."""
         done = len(snapshot.rows)
+        self._best[done] = best_round
         if done in self.rounds():
             return
         arrays = {name: _storable(leaf) for name, leaf in _named_leaves(snapshot.state)}
-        history = json.dumps({"rows": snapshot.rows, "warnings": snapshot.warnings}).encode()
         self._directory.mkdir(exist_ok=True)
+        earlier = self._history.store(snapshot.rows)
+        history = json.dumps(
+            {
+                "earlier_rows": earlier,
+                "rows": snapshot.rows[earlier:],
+                "warnings": snapshot.warnings,
+            }
+        ).encode()
         self._retain([*self.rounds(), done])
         with durable.replacing(self._path(done)) as draft:
-            np.savez(
-                draft, format=folder.FORMAT, history=np.frombuffer(history, np.uint8), **arrays
-            )
+            np.savez(draft, format=_FORMAT, history=np.frombuffer(history, np.uint8), **arrays)
         healthy = self.latest_up_to(healthy_round) or None
-        best = [self._best_round(snapshot.rows[:last]) for last in self.rounds()[-_KEPT:]]
+        self._best = {
+            last: self._best[last] if last in self._best else self._best_round(snapshot.rows[:last])
+            for last in self.rounds()[-_KEPT:]
+        }
         for old in self.rounds()[:-_KEPT]:
-            if old not in (healthy, *best):
+            if old not in (healthy, *self._best.values()):
                 self._path(old).unlink()
         self._retain(self.rounds())
 
     def restore(self, first_state: Any, warn: Callable[[str], None]) -> Snapshot:
         """The latest readable checkpoint, or the start if the run has not begun."""
-        for draft in self._directory.glob(f"{durable.DRAFT_PREFIX}*"):
+        for draft in self._directory.rglob(f"{durable.DRAFT_PREFIX}*"):
             draft.unlink()
         damaged: list[Path] = []
         for done in reversed(self.rounds()):
-            if snapshot := self.read(done, first_state):
+            if stored := self.read(done, first_state):
+                rows = self._history.restore(stored.earlier_rows) + stored.rows
                 for path in damaged:
                     warn(f"{path} is damaged; resuming from the checkpoint of round {done}.")
                     path.replace(path.with_suffix(".damaged"))
-                return snapshot
+                return Snapshot(stored.state, rows, tuple(stored.warnings))
             damaged.append(self._path(done))
         if damaged or (self._output_dir / "metrics.csv").exists():
             fault = "is damaged" if damaged else "is missing"
@@ -90,7 +111,7 @@ class Checkpoints:
                 f"Every checkpoint in {self._directory} {fault}, so the run cannot go on. Restore "
                 "one from a copy, or start again, in another output_dir or with --start_afresh."
             )
-        return Snapshot(first_state)
+        return Snapshot(first_state, [])
 
     def _retain(self, rounds: list[int]) -> None:
         if self._store is not None:
@@ -137,7 +158,7 @@ def unresumable(first_state: Any, state: Any) -> str | None:
     return f"This run cannot be resumed, since {faults[0]}. {_PLAIN_STATE}" if faults else None
 
 
-def _read(path: Path, first_state: Any) -> Snapshot | None:
+def _read(path: Path, first_state: Any) -> _Stored | None:
     try:
         with np.load(path, allow_pickle=False) as archive:
             arrays = dict(archive)
@@ -146,7 +167,7 @@ def _read(path: Path, first_state: Any) -> Snapshot | None:
         raise
     except Exception:  # A changed byte can fail anywhere in the parsers of zip and npy.
         return None
-    folder.require_known_format(path, version)
+    folder.require_known_format(path, version, _FORMAT)
     if "history" not in arrays:
         return None
     # Shapes are not compared: they may grow, as in tree aggregation, and zip has checksums.
@@ -160,5 +181,4 @@ def _read(path: Path, first_state: Any) -> Snapshot | None:
         return None
     leaves = [_restored(arrays[name], first, path) for name, first in _named_leaves(first_state)]
     history = json.loads(arrays["history"].tobytes())
-    state = tree.unflatten_as(first_state, leaves)
-    return Snapshot(state, tuple(history["rows"]), tuple(history["warnings"]))
+    return _Stored(tree.unflatten_as(first_state, leaves), **history)

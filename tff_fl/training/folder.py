@@ -16,6 +16,7 @@ RECORD, _LOCK = "run.json", ".tff_fl.lock"
 PROVENANCE = "provenance"
 STORE = "store"
 REACHED = "latest_round.txt"  # In checkpoints/: the last round that callbacks were given.
+ROWS = "rows"  # In checkpoints/: the folder of the rows that they share.
 _AFRESH = "--start_afresh (in Python, start_afresh=True)"
 _BEFORE_ROUND_1 = ("metrics.csv", "checkpoints/round_000000.npz")
 _MOST_DIFFERENCES = 6
@@ -26,6 +27,7 @@ _OUTPUTS = (
     r"|forecast_errors\.csv|forecast\.png"
 )
 _CHECKPOINTS = r"round_\d{6,}\.(npz|damaged)"
+_BLOCKS = r"from_\d{6,}_[ab]\.json\.gz"
 _VARIATES, _STORE_INDEX = r"client_\d+_round_\d+_[0-9a-f]+\.npz", r"store\.json"
 
 # {section: {name: value}}, the section that a user would recognise best coming first.
@@ -73,10 +75,10 @@ def write_record(folder: Path, record: Record) -> None:
     durable.write_text(folder / RECORD, json.dumps({"tff_fl_format": FORMAT, **record}, indent=1))
 
 
-def require_known_format(path: Path, version: Any) -> None:
-    if version != FORMAT:
+def require_known_format(path: Path, version: Any, latest: int = FORMAT) -> None:
+    if version not in range(1, latest + 1):
         raise NotImplementedError(
-            f"{path} has format {version}, and this tff_fl reads format {FORMAT}. Upgrade tff_fl."
+            f"{path} has format {version}, and this tff_fl reads up to {latest}. Upgrade tff_fl."
         )
 
 
@@ -109,6 +111,7 @@ def _clear(folder: Path, store: Any) -> None:
     widths = set(re.findall(r"bytes_up_keep_([\w.-]+)", tables.decode(errors="replace")))
     _remove(folder, [*(re.escape(f"model_keep_{width}.keras") for width in widths), _OUTPUTS])
     _remove(folder / "checkpoints", [_CHECKPOINTS, re.escape(REACHED)])
+    _remove(folder / "checkpoints" / ROWS, [_BLOCKS])
     for path in folder / STORE, getattr(store, "path", folder / STORE):
         if folder.resolve() in path.parent.resolve().joinpath(path.name).parents:
             _remove(path, [_VARIATES, _STORE_INDEX])

@@ -70,6 +70,7 @@ class Loop:
         self._outputs = Outputs(path, data, self._evaluator, self._checkpoints)
         self._summary: dict[str, Any] | None = None  # Of the finished run in the folder, if any.
         self._stopped: str | None = None  # A callback's reason.
+        self._best: int | None = None  # The round that a callback has chosen so far.
 
     def resume(self, first_state: Any) -> Snapshot:
         self._summary = results.read_summary(self._path)
@@ -85,6 +86,7 @@ class Loop:
             self._damage.see_training(row)
             if "test_loss" in row:
                 self._damage.see_evaluation(row)
+        self._best = self._callbacks.best_round(snapshot.rows)
         self._save(snapshot)
         return snapshot
 
@@ -135,14 +137,15 @@ class Loop:
             try:
                 for number in rounds:
                     state, row = self._round(snapshot, number)
-                    is_best = self._callbacks.best_round((*snapshot.rows, row)) == number
-                    self._stopped = self._callbacks.reason_to_stop((*snapshot.rows, row))
+                    best, self._stopped = self._callbacks.decide(rows, row)
                     with interruptions.deferred():
                         require_present(self._path)
                         for log in logs():
                             log(row)
-                        snapshot = Snapshot(state, (*snapshot.rows, row), self._messages.warnings)
-                        if is_best or self._stopped or number % schedule.rounds_per_checkpoint == 0:
+                        rows.append(row)
+                        snapshot, self._best = Snapshot(state, rows, self._messages.warnings), best
+                        is_due = number % schedule.rounds_per_checkpoint == 0
+                        if is_due or best == number or self._stopped:
                             self._save(snapshot)
                     interruptions.check()
                     bar.show(row)
@@ -213,7 +216,7 @@ class Loop:
         return rows
 
     def _save(self, snapshot: Snapshot) -> None:
-        self._checkpoints.save(snapshot, self._damage.healthy_round)
+        self._checkpoints.save(snapshot, self._damage.healthy_round, self._best)
 
     def _round(self, before: Snapshot, number: int) -> tuple[Any, Row]:
         began = time.perf_counter()

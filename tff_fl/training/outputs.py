@@ -45,9 +45,9 @@ class Outputs:
 
     def write_earlier_model(self, name: str, done: int, like: Any) -> bool:
         """Whether that round still had a checkpoint. `like` is any state of the process."""
-        if not (snapshot := self._checkpoints.read(done, like)):
+        if not (stored := self._checkpoints.read(done, like)):
             return False
-        self._save_model(self._evaluator.variants(snapshot.state, done)[0], self._path / name)
+        self._save_model(self._evaluator.variants(stored.state, done)[0], self._path / name)
         return True
 
     def conclude(

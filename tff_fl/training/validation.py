@@ -88,6 +88,12 @@ class EarlyStopping(_ByValidation):
             return None
         return f"{self.metric} has not improved since round {best or 0}"
 
+    def _still_needed(self, rows: Rows) -> Rows | None:
+        if type(self) is not EarlyStopping:  # A subclass may read any row.
+            return None
+        best = self._best(rows, self.min_delta)[0] or 0
+        return [row for row in rows if "validation_loss" in row and row["round"] >= best]
+
 
 @dataclasses.dataclass(frozen=True)
 class BestModel(_ByValidation):
@@ -103,3 +109,11 @@ class BestModel(_ByValidation):
 
     def best_round(self, rows: Rows) -> int | None:
         return self._best(rows)[0]
+
+    def _still_needed(self, rows: Rows) -> Rows | None:
+        if type(self) is not BestModel:
+            return None
+        best = self.best_round(rows)
+        return [row for row in rows if "validation_loss" in row and best in (None, row["round"])][
+            :1
+        ]
