@@ -1,5 +1,6 @@
 """Saves and restores a run: one `.npz` per checkpoint, with the state and the latest rows."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -22,8 +23,9 @@ _PLAIN_STATE = "Make the state a fixed nest of lists, tuples and dicts, of array
 _NAME = re.compile(r"round_(\d+)\.npz")
 
 
-class Snapshot(NamedTuple):
-    """A run after `len(rows)` rounds. The next round's snapshot takes over the list."""
+@dataclasses.dataclass
+class Snapshot:
+    """A run after `len(rows)` rounds. It moves on in place, so that no earlier state is held."""
 
     state: Any
     rows: list[Row]

@@ -1,17 +1,33 @@
 """Draws a run's losses and accuracies against its rounds."""
 
+import concurrent.futures
+import contextlib
+import importlib
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-from matplotlib.figure import Figure
 
 from tff_fl import durable
 from tff_fl.csv_files import Row
 
 
+@contextlib.contextmanager
+def loading_meanwhile() -> Iterator[None]:
+    """Imports matplotlib on another core, while TensorFlow prepares a first round on one."""
+    if "matplotlib.figure" in sys.modules:
+        yield
+        return
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        loading = thread.submit(importlib.import_module, "matplotlib.figure")
+        yield
+        loading.result()
+
+
 def draw_curves(path: Path, rows: Sequence[Row]) -> None:
+    from matplotlib.figure import Figure
+
     columns = list({name: None for row in rows for name in row})
     panels = {
         quantity: names

@@ -13,6 +13,7 @@ from tff_fl.evaluation.scorer import BATCH, Scorer
 from tff_fl.rounds.client import Client
 from tff_fl.rounds.info import Process, ProcessInfo, Trained, Variant, whole_model
 from tff_fl.training.columns import model_columns, model_vectors
+from tff_fl.training.garbage import free_models_like
 from tff_fl.training.progress import clients_bar
 
 _CLIENTS_PER_CALL = 32  # Of personal models, whose clients' states are in memory together.
@@ -41,6 +42,10 @@ class Evaluator:
         self._variants: dict[int, list[Variant]] = {}
         self._figures: dict[int, Row] = {}
         self._personals: dict[int, dict[str, Any]] = {}
+
+    def forget(self) -> None:
+        """Frees the last evaluation's weights, before a round needs the memory."""
+        self._variants, self._figures, self._personals = {}, {}, {}
 
     def variants(self, state: Any, done: int) -> list[Variant]:
         """The models of the state after `done` rounds, the server's first."""
@@ -118,6 +123,7 @@ class Evaluator:
     def _scorer(self, variant: Variant) -> Scorer:
         if variant.suffix not in self._scorers:
             self._scorers[variant.suffix] = Scorer(variant.model_fn, self._train.element_spec)
+            free_models_like(variant.weights)
         return self._scorers[variant.suffix]
 
 

@@ -13,7 +13,7 @@ from tff_fl.data import FederatedData
 from tff_fl.local.model_spec import ModelSpec
 from tff_fl.rounds.info import Process, ProcessInfo
 from tff_fl.stores.store import Store
-from tff_fl.training import columns, events, folder, results, unprobed
+from tff_fl.training import columns, curves, events, folder, results, unprobed
 from tff_fl.training.callbacks import Callbacks
 from tff_fl.training.checkpoints import Checkpoints, Snapshot, unresumable
 from tff_fl.training.cohorts import Cohorts
@@ -110,7 +110,7 @@ class Loop:
         else:
             say(f"No checkpoint in {self._path} was evaluated, so its code is compared by name.")
 
-    def train(self, snapshot: Snapshot, begin: Callable[[], None]) -> Snapshot:
+    def train(self, snapshot: Snapshot, begin: Callable[[], None]) -> None:
         """Calls `begin` before the first change to the run's files."""
         schedule, rows, cohort_size = self._schedule, snapshot.rows, self._cohorts.clients_per_round
         if self._progress and self._info.summary:
@@ -143,7 +143,8 @@ class Loop:
                         for log in logs():
                             log(row)
                         rows.append(row)
-                        snapshot, self._best = Snapshot(state, rows, self._messages.warnings), best
+                        snapshot.state, snapshot.warnings = state, self._messages.warnings
+                        self._best = best
                         is_due = number % schedule.rounds_per_checkpoint == 0
                         if is_due or best == number or self._stopped:
                             self._save(snapshot)
@@ -160,7 +161,6 @@ class Loop:
                 self._save(snapshot)
                 say(f"Stopped and saved after round {len(snapshot.rows)}. Run again to resume.")
                 raise
-        return snapshot
 
     def finish(self, snapshot: Snapshot) -> Result:
         """Evaluates the last round outside the checkpoint, so that extending leaves no trace."""
@@ -219,9 +219,11 @@ class Loop:
         self._checkpoints.save(snapshot, self._damage.healthy_round, self._best)
 
     def _round(self, before: Snapshot, number: int) -> tuple[Any, Row]:
-        began = time.perf_counter()
-        output = self._process.next(before.state, self._cohorts.draw(self._data.train, number))
-        row = {"round": number, "seconds": round(time.perf_counter() - began, 4)}
+        self._evaluator.forget()
+        with curves.loading_meanwhile():
+            began = time.perf_counter()
+            output = self._process.next(before.state, self._cohorts.draw(self._data.train, number))
+            row = {"round": number, "seconds": round(time.perf_counter() - began, 4)}
         state, metrics = _state_and_metrics(output)
         if number == 1 and (fault := unresumable(before.state, state)):
             self._messages.warn(fault)

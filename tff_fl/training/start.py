@@ -18,6 +18,7 @@ from tff_fl.stores.store import Store
 from tff_fl.training import description, folder, probe, saved_model, trainee, write_failures
 from tff_fl.training.callbacks import AfterRound, Callback, Callbacks
 from tff_fl.training.cohorts import Cohorts
+from tff_fl.training.garbage import free_models_like
 from tff_fl.training.loop import Loop, Schedule
 from tff_fl.training.parameters import describe_parameters
 from tff_fl.training.privacy import require_accountable
@@ -137,6 +138,7 @@ def run(
         behaviour.PARAMETERS: _parameters(info, all_callbacks),
         folder.PROVENANCE: _provenance(data) | dict(provenance or {}),
     }
+    free_models_like(spec.variables)
     state = process.initialize()
     if initial_weights is not None:
         state = process.set_model_weights(state, initial_weights)  # type: ignore[attr-defined]
@@ -147,6 +149,7 @@ def run(
         write_failures.disappearance_explained(path),
     ):
         snapshot = loop.resume(state)
+        del state  # Or it would stay in memory for the whole run.
         if behaviour.SECTION not in stored:
             loop.require_same_figures(snapshot)
         if loop.is_finished(snapshot):
@@ -161,7 +164,8 @@ def run(
             for name, text in (extra_files or {}).items():
                 durable.write_text(path / name, text)
 
-        return loop.finish(loop.train(snapshot, begin))
+        loop.train(snapshot, begin)
+        return loop.finish(snapshot)
 
 
 def _parameters(info: ProcessInfo, callbacks: Callbacks) -> dict[str, object]:
