@@ -113,7 +113,7 @@ class Options:
             if name_of(argument) != "flagfile":
                 expanded.append(argument)
                 continue
-            path = _flag_file(argument.partition("=")[2] or next(remaining, ""))
+            path = find_flag_file(argument.partition("=")[2] or next(remaining, ""))
             for line in self._values.read_flags_from_files([f"--flagfile={path}"]):
                 if name_of(line) in typed:
                     self.replaced.setdefault(name_of(line), []).append(line.partition("=")[2])
@@ -147,7 +147,7 @@ def without(flag_file: str, *names: str) -> str:
     return "".join(line for line in lines if name_of(line) not in names)
 
 
-def _flag_file(name: str) -> Path:
+def find_flag_file(name: str) -> Path:
     """The user's file, or else the packaged baseline of that name."""
     path = Path(name).expanduser()
     if not path.exists() and path.parent.parts[-1:] in ((), ("baselines",)):

@@ -1,18 +1,76 @@
-"""What the benchmark can time."""
+"""What the benchmark can time: a job on some release's code, or another simulator."""
 
-from typing import Literal, NamedTuple
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-from . import workload
+import tff_fl
 
-MODELS = {"2nn": "two_nn", "cnn": "cnn"}
+_TENSORFLOWS = ("TF_ENABLE_ONEDNN_OPTS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
 
 
-class Contender(NamedTuple):
-    """One way to run the workload. With `keep`, any algorithm's clients train the narrow model."""
+class Release(NamedTuple):
+    folder: Path  # It holds tff_fl.
+    binaries: str = "experiments"  # Their package, which is inside tff_fl once installed.
 
-    model: str
-    algorithm: Literal["tff_fed_avg", "fed_avg", "submodel", "floor"] = "fed_avg"
-    runtime: Literal["local", "stock"] = "local"
+    @classmethod
+    def ours(cls) -> "Release":
+        return cls(Path(tff_fl.__file__).resolve().parents[1], __name__.rsplit(".", 2)[0])
+
+    @classmethod
+    def checked_out_in(cls, folder: str) -> "Release":
+        path = Path(folder).expanduser().resolve()
+        for name in "tff_fl/__init__.py", "experiments/emnist.py":
+            if not (path / name).is_file():
+                raise ValueError(
+                    f"--against={folder} is no checkout of tff_fl, as it has no {name}. Make one "
+                    "with: git worktree add FOLDER RELEASE"
+                )
+        return cls(path)
+
+
+class Job(NamedTuple):
+    """A function of `jobs.py`, and its arguments."""
+
+    name: str
+    arguments: Mapping[str, Any]
+    release: Release = Release.ours()
     settings: Literal["default", "onednn", "configured"] = "configured"
-    clients: int = workload.CLIENTS
-    keep: float | None = None
+    every: int = 1  # It takes every nth turn.
+
+    @property
+    def title(self) -> str:
+        return f"The job {self.name} on {self.release.folder}"
+
+    def launch(self, scratch: Path) -> dict[str, Any]:
+        """Arguments for `Popen`. Python looks in the working folder first, so that is empty."""
+        environment = {k: v for k, v in os.environ.items() if k not in _TENSORFLOWS}
+        environment.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        if self.settings == "onednn":
+            environment["TF_ENABLE_ONEDNN_OPTS"] = "1"
+        paths = [self.release.folder, Path(__file__).parents[1], environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
+        order = [self.name, self.arguments, *map(str, self.release), self.settings == "configured"]
+        command = [sys.executable, "-m", "timing.serve", json.dumps(order)]
+        return {"args": command, "env": environment, "cwd": scratch}
+
+
+class Peer(NamedTuple):
+    """Another simulator."""
+
+    name: str
+    command: Sequence[str]
+    every: int = 1
+
+    @property
+    def title(self) -> str:
+        return f"The peer {self.name}"
+
+    def launch(self, scratch: Path) -> dict[str, Any]:
+        return {"args": self.command}
+
+
+Contender = Job | Peer

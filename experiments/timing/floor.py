@@ -41,7 +41,8 @@ def rounds(make_model: Callable[[], tf.keras.Model]) -> Iterator[Callable[[], ob
     cores = len(os.sched_getaffinity(0))
     start = [tf.constant(weight) for weight in make_model().get_weights()]
     trainers = [trainer(make_model(), start) for _ in range(cores)]
-    clients = tf.nest.map_structure(tf.constant, workload.client_arrays())
+    train = workload.random_data().train
+    clients = [tuple(map(tf.constant, train.arrays(id))) for id in train.ids]
 
     def train_share(core: int) -> None:
         for images, labels in clients[core::cores]:

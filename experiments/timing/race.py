@@ -1,114 +1,100 @@
 """Times contenders in turn, so that all meet the same noise.
 
-Each has its own process, since TensorFlow's settings and peak memory both belong to a process.
+Each has its own process, since TensorFlow's settings and peak memory both belong to a process. It
+prints a line when it is ready, and takes a turn and prints a line for each line that it reads. A
+job's lines are its own figures, in JSON.
 """
 
 import contextlib
-import multiprocessing
+import json
 import os
 import re
 import signal
-import statistics
+import subprocess
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
+import numpy as np
 import psutil
 
-from ..cli.command import start_tensorflow
-from . import workload
-from .contender import Contender
+from .contender import Contender, Job
 
-_SETTINGS = ("TF_ENABLE_ONEDNN_OPTS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
-
-
-class Round(NamedTuple):
-    seconds: float
-    peak_bytes: int
+# {figure: its value in each turn}. All contenders have `seconds` and `peak_bytes`.
+Figures = dict[str, np.ndarray]
+_SECONDS_TO_END = 20
 
 
-class Timing(NamedTuple):
-    first: float
-    later: list[float]
-    peak_bytes: int
-
-    @property
-    def median(self) -> float:
-        return statistics.median(self.later)
-
-
-def race(contenders: Sequence[Contender], turns: int) -> list[Timing]:
-    """A contender with n times the usual cohort runs in every nth turn."""
-    with started(contenders) as runners:
-        rounds = [[run()] for run in runners]
-        for turn in range(turns):
-            for contender, run, own in zip(contenders, runners, rounds, strict=True):
-                if turn % max(contender.clients // workload.CLIENTS, 1) == 0:
-                    own.append(run())
-    return [
-        Timing(first.seconds, [each.seconds for each in later], later[-1].peak_bytes)
-        for first, *later in rounds
-    ]
-
-
-@contextlib.contextmanager
-def started(contenders: Sequence[Contender]) -> Iterator[list[Callable[[], Round]]]:
-    """A function for each contender that runs one round, once all are built and idle."""
-    spawn = multiprocessing.get_context("spawn")
+def race(contenders: Sequence[Contender], turns: int) -> list[Figures]:
+    """The turns begin once all contenders are ready and idle."""
     with contextlib.ExitStack() as stack:
-        pipes = []
+        runners = []
         for contender in contenders:
-            ours, theirs = spawn.Pipe()
-            process = spawn.Process(target=_serve, args=(contender, theirs))
-            process.start()
-            stack.callback(process.join)
-            stack.callback(process.kill)
-            theirs.close()
-            pipes.append(stack.enter_context(ours))
-
-        def runner(contender: Contender, pipe: Connection) -> Callable[[], Round]:
-            def answer() -> Round:
-                try:
-                    return pipe.recv()
-                except EOFError:
-                    raise RuntimeError(
-                        f"The process of {contender} ended. With no error above, memory ran out."
-                    ) from None
-
-            def run() -> Round:
-                pipe.send(None)
-                return answer()
-
-            answer()
-            return run
-
-        yield list(map(runner, contenders, pipes))
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            runners.append(stack.enter_context(_Runner(contender, scratch)))
+        for runner in runners:
+            runner.read_line()
+        for turn in range(turns):
+            for runner in runners:
+                if turn <= 1 or (turn - 1) % runner.contender.every == 0:
+                    runner.take_turn()
+    return [by_figure(runner.turns) for runner in runners]
 
 
-def _serve(contender: Contender, pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends this.
-    for name in _SETTINGS:
-        os.environ.pop(name, None)
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    if contender.settings == "onednn":
-        os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
-    elif contender.settings == "configured":
-        start_tensorflow()
-    from .rounds import rounds
-
-    with rounds(contender) as one_round, contextlib.suppress(EOFError, BrokenPipeError):
-        pipe.send(None)
-        while True:
-            pipe.recv()
-            start = time.perf_counter()
-            one_round()
-            pipe.send(Round(time.perf_counter() - start, _peak_bytes()))
+def by_figure(turns: Sequence[dict[str, float]]) -> Figures:
+    return {name: np.array([turn[name] for turn in turns]) for name in turns[0]}
 
 
-def _peak_bytes() -> int:
-    """The sum of the peaks of this process and of the stock runtime's worker."""
-    me = psutil.Process()
-    statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in [me, *me.children()])
-    return 1024 * sum(int(kb) for text in statuses for kb in re.findall(r"VmHWM:\s*(\d+)", text))
+class _Runner:
+    def __init__(self, contender: Contender, scratch: Path) -> None:
+        self.contender, self._log = contender, scratch / "errors.log"
+        self.turns: list[dict[str, float]] = []
+        with self._log.open("w") as log:
+            # In a session of its own, Ctrl-C reaches only us, and we can end all that it started.
+            self._process: Any = subprocess.Popen(
+                **contender.launch(scratch),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> "_Runner":
+        return self
+
+    def __exit__(self, error: Any, *_: Any) -> None:
+        self._process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(0 if error else _SECONDS_TO_END)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._process.stdout.close()
+
+    def take_turn(self) -> None:
+        began = time.perf_counter()
+        with contextlib.suppress(BrokenPipeError):  # Reading then says why it ended.
+            os.write(self._process.stdin.fileno(), b"\n")
+        line = self.read_line()
+        figures = {"seconds": time.perf_counter() - began, "peak_bytes": self._peak_bytes()}
+        self.turns.append(figures | (json.loads(line) if isinstance(self.contender, Job) else {}))
+
+    def read_line(self) -> bytes:
+        if line := self._process.stdout.readline():
+            return line
+        cause = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        if self._process.wait() == -signal.SIGKILL:
+            cause = "It was killed, perhaps because memory ran out."
+        cause = cause.removeprefix("Error: ") or "It gave no reason."
+        raise RuntimeError(f"{self.contender.title} ended early: {cause}")
+
+    def _peak_bytes(self) -> int:
+        """The sum of the peaks of the process and its children, such as the stock worker."""
+        own, kilobytes = psutil.Process(self._process.pid), 0
+        for process in [own, *own.children()]:
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                kilobytes += sum(map(int, re.findall(r"VmHWM:\s*(\d+)", status)))
+        return 1024 * kilobytes

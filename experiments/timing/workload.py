@@ -1,7 +1,15 @@
 """The round that is timed: each client runs one epoch of SGD on its own random images."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
+import tff_fl
+
+if TYPE_CHECKING:
+    from tff_fl.data import FederatedData
+
+MODELS = {"2nn": "two_nn", "cnn": "cnn"}
 CLIENTS = 10
 EXAMPLES = 200
 BATCH_SIZE = 20
@@ -10,9 +18,16 @@ CLASSES = 62
 LEARNING_RATE = 0.1
 
 
-def client_arrays() -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each client's images and labels."""
-    rng = np.random.default_rng(0)
-    images = rng.random((CLIENTS, EXAMPLES, *IMAGE_SHAPE), np.float32)
-    labels = rng.integers(CLASSES, size=(CLIENTS, EXAMPLES), dtype=np.int32)
-    return list(zip(images, labels, strict=True))
+def random_data(
+    clients: int = CLIENTS, examples: int = EXAMPLES, side: int = 28, tests: int = 1
+) -> "FederatedData":
+    """Each client has `examples` square images to train on, and `tests` more."""
+    rng, each = np.random.default_rng(0), examples + tests
+    rows = np.arange(clients * each)
+    return tff_fl.data.from_arrays(
+        rng.integers(256, size=(len(rows), side, side, 1), dtype=np.uint8),
+        rng.integers(CLASSES, size=len(rows)),
+        rows // each,
+        is_test=rows % each >= examples,
+        class_names=[str(label) for label in range(CLASSES)],
+    )
