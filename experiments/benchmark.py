@@ -18,7 +18,7 @@ Suites, with the meaning and the default of --size:
   large_model  peak memory of a whole run with four clients (a model of 100 MB)
   long_run     a round and a checkpoint, early and late in a run (10000 rounds)
   population   a round, with few clients to draw from and with many (1000000)
-  opening      the time to open a data set
+  opening      the time to open a data set, as it is and converted
   ray          the server's CPU time and traffic, at two sizes of data (1000 clients)
 
 A peer is another simulator. Its command gets 2nn or cnn as a last argument. It prints a line when
@@ -96,9 +96,9 @@ def _releases(options: Options) -> list[Release]:
 
 def _data(options: Options) -> str | None:
     """Jobs have a working folder of their own."""
-    source = options.take("data") or None
-    if source in (None, "digits", "emnist"):
-        return source
+    source = options.take("data")
+    if not source or source in ("digits", "emnist"):
+        return source or None
     return str(Path(source).expanduser().absolute())
 
 

@@ -143,13 +143,21 @@ def starts(answer: Answer, binary: str) -> None:
 def openings(answer: Answer, source: str) -> None:
     """What a run needs of its data before the first round."""
 
-    def open_data() -> None:
+    def opening(source: str) -> float:
+        began = time.perf_counter()
         data = tff_fl.data.load(source)
         data.fingerprint()
         data.train.arrays(data.train.sample(1, seed=0, round=1)[0])
+        return time.perf_counter() - began
 
-    open_data()  # The first also imports, and fills the disk's cache.
-    _repeat(answer, open_data)
+    convert = getattr(tff_fl.data, "convert", None)
+    if convert:
+        convert(source, "converted")
+    opening("converted" if convert else source)  # The first also imports.
+    answer()
+    while True:
+        seconds = opening(source)
+        answer(source=seconds, converted=opening("converted") if convert else seconds)
 
 
 class _Pace:

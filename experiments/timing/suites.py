@@ -208,7 +208,13 @@ def population(releases: Releases, size: int = 1_000_000, turns: int = 15) -> Ta
 
 def opening(releases: Releases, data: str, turns: int = 3) -> Table:
     results = _measure(releases, turns, Job("openings", {"source": data}))
-    return side_by_side(results, {"Opening (s)": lambda f: f["seconds"]})
+    return side_by_side(
+        results,
+        {
+            "The source (s)": lambda f: f["source"],
+            "Its converted folder, if the release has those (s)": lambda f: f["converted"],
+        },
+    )
 
 
 def ray(releases: Releases, size: int = 1000, turns: int = 2) -> Table:
