@@ -199,8 +199,8 @@ def population(releases: Releases, size: int = 1_000_000, turns: int = 15) -> Ta
     return side_by_side(
         _measure(releases, turns, *jobs),
         {
-            f"A round of {few:,} clients' data (ms)": lambda f: 1000 * f["loop_seconds"],
-            f"A round of {size:,} clients' data (ms)": lambda f: 1000 * f["loop_seconds 2"],
+            f"A round among {few:,} clients (ms)": lambda f: 1000 * f["loop_seconds"],
+            f"A round among {size:,} clients (ms)": lambda f: 1000 * f["loop_seconds 2"],
             "Many / few": lambda f: f["loop_seconds 2"] / f["loop_seconds"],
         },
     )
