@@ -12,8 +12,9 @@ class DeferredDataset(tf.data.Dataset):
 
     Our runtimes call `build` at the client's turn, so a cohort's data is never all in memory.
     `source` is large and lasts, such as a population, and the rest is small: Ray sends the first
-    to a node once. To any other code this is an ordinary dataset. It knows the private names that
-    every subclass of `tf.data.Dataset` must.
+    to a node once, and keeps it while a weak reference to it lives. All three must pickle. To any
+    other code this is an ordinary dataset. It knows the private names that every subclass of
+    `tf.data.Dataset` must.
     """
 
     def __init__(

@@ -34,19 +34,22 @@ def local(workers: int | None = None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def ray(address: str | None = None) -> Iterator[None]:
+def ray(address: str | None = None, *, gpus_per_task: float = 0) -> Iterator[None]:
     """As `local`, with the clients' work on Ray.
 
     Args:
         address: The `host:port` of a cluster to join. Without one, a private instance runs on
             this machine until the block ends.
+        gpus_per_task: The GPUs that each task asks for, beside one CPU. With a fraction, tasks
+            share a GPU. This has not been run on a GPU.
     """
     from tff_fl.runtime import context, ray_cluster
 
-    with ray_cluster.connected(address):
+    with ray_cluster.connected(address, gpus_per_task):
         from tff_fl.runtime import ray_workers
 
-        with contextlib.closing(ray_workers.RayWorkers()) as workers, context.installed(workers):
+        workers = ray_workers.RayWorkers(float(gpus_per_task))
+        with contextlib.closing(workers), context.installed(workers):
             yield
 
 

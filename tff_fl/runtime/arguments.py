@@ -55,6 +55,7 @@ def _tensor_reader(tensor_type: tff.TensorType, path: str, in_sequence: bool) ->
     dtype = tf.as_dtype(tensor_type.dtype)
     shape = tf.TensorShape(tensor_type.shape)
     is_numeric = dtype != tf.string
+    ready_types = (np.ndarray,) if in_sequence else (np.ndarray, tensor_type.dtype.type)
 
     def cast(value: Any) -> Any:
         if isinstance(value, tf.Tensor | tf.Variable):
@@ -74,8 +75,8 @@ def _tensor_reader(tensor_type: tff.TensorType, path: str, in_sequence: bool) ->
         return np.asarray(value, tensor_type.dtype)
 
     def read(value: Any, argument: Argument) -> None:
-        is_ready = is_numeric and type(value) is np.ndarray and value.dtype == tensor_type.dtype
-        leaf = value if is_ready else cast(value)
+        is_ready = is_numeric and type(value) in ready_types and value.dtype == tensor_type.dtype
+        leaf = np.asarray(value) if is_ready else cast(value)
         if leaf.shape != tensor_type.shape and not shape.is_compatible_with(leaf.shape):
             raise TypeError(f"{path} must be {tensor_type}, but has shape {list(leaf.shape)}.")
         argument.leaves.append(leaf)
@@ -124,11 +125,12 @@ def _fields(value: Any) -> tuple[list[Any], list[Any] | None]:
 def _sequence_reader(sequence_type: tff.SequenceType, path: str) -> Reader:
     layout = sequences.ElementOrder.of(sequence_type.element)
     read_element = reader(sequence_type.element, f"{path}[element]", in_sequence=True)
-    accepted = ""  # The last element_spec that passed, since the check is slow.
+    accepted: Any = object()  # The last element_spec that passed, since the check is slow.
 
     def check(spec: Any) -> None:
         nonlocal accepted
-        if repr(spec) == accepted:
+        if spec is accepted or repr(spec) == repr(accepted):
+            accepted = spec
             return
         element = tff.types.tensorflow_to_type(spec)
         if not sequence_type.element.is_assignable_from(element):
@@ -138,7 +140,7 @@ def _sequence_reader(sequence_type: tff.SequenceType, path: str) -> Reader:
                 f"{path} would have its fields swapped, as tf.data sorts those of a mapping only. "
                 f"Yield the containers of {private_api.element_spec(sequence_type.element)}."
             )
-        accepted = repr(spec)
+        accepted = spec
 
     def read(value: Any, argument: Argument) -> None:
         if isinstance(value, tf.data.Dataset):

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import logging
+import numbers
 import os
 import signal
 import site
@@ -20,10 +21,12 @@ STAY_ON_THIS_MACHINE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+_LEAST_SHARE = 0.0001  # Of a GPU. Ray counts no finer.
 
 
 @contextlib.contextmanager
-def connected(address: str | None) -> Iterator[None]:
+def connected(address: str | None, gpus_per_task: float = 0) -> Iterator[None]:
+    _check_gpus(gpus_per_task)
     if address is not None and (
         not isinstance(address, str) or address in ("", "local") or "://" in address
     ):
@@ -61,7 +64,32 @@ def connected(address: str | None) -> Iterator[None]:
                     f"Ray did not answer at {address or 'its private address'}. Check the address, "
                     "and that this machine is a node of that cluster."
                 ) from error
+        if gpus_per_task and not tasks_at_once(1, gpus_per_task):
+            raise ValueError(
+                f"Each task would ask for {gpus_per_task:g} of a node's GPUs, and no node with a "
+                "CPU has that many. Ask for fewer, or start the nodes with GPUs first."
+            )
         yield
+
+
+def tasks_at_once(cpus: int, gpus: float) -> int:
+    """How many tasks of this size the cluster's living nodes have room for."""
+    import ray
+
+    def room(resources: dict[str, float]) -> int:
+        by_cpus = int(resources.get("CPU", 0) / cpus)
+        return min(by_cpus, int(resources.get("GPU", 0) / gpus)) if gpus else by_cpus
+
+    return sum(room(node["Resources"]) for node in ray.nodes() if node["Alive"])
+
+
+def _check_gpus(gpus: Any) -> None:
+    is_number = not isinstance(gpus, bool) and isinstance(gpus, numbers.Real)
+    if not is_number or not (_LEAST_SHARE <= gpus < 1 or (gpus >= 0 and gpus % 1 == 0)):
+        raise ValueError(
+            f"A task can ask for a whole number of GPUs, or for a share of one from {_LEAST_SHARE} "
+            f"up; got {gpus!r}."
+        )
 
 
 def _home_with_cluster_config(home: str) -> dict[str, str]:

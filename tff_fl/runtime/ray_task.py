@@ -1,46 +1,131 @@
 """What a Ray worker runs. Its arguments are pickles, as TensorFlow must be configured first."""
 
 import concurrent.futures
+import io
+import os
 import pickle
-from typing import Any
+import zlib
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cachetools  # type: ignore[import-untyped]
+import numpy as np
 
 from tff_fl.runtime.settings import configure_tensorflow
 
+if TYPE_CHECKING:
+    from tff_fl.runtime import cancellation, passes, sequences
+
 _PASSES = cachetools.LRUCache(16)
-_SHARED = cachetools.LRUCache(1)
+_JOBS = cachetools.LRUCache(1)
+_SOURCES: dict[str, Any] = {}
+_stored: dict[str, np.ndarray] = {}  # Of the task that runs.
 _THREAD = concurrent.futures.ThreadPoolExecutor(1, "tff_fl_client")
 
 
-def run_block(pass_name: str, client_pass: Any, call_name: str, shared: Any, block: bytes) -> bytes:
-    """Returns the pickled result, or the client's error, which Ray would wrap in a traceback.
+class Call(NamedTuple):
+    """The names of a pass and of one call's shared values, and of the sources that still live."""
 
-    `client_pass` and `shared` are views of the node's shared memory, each read only once.
+    client_pass: str
+    shared: str
+    sources: set[str]
+
+
+class Sums(NamedTuple):
+    """Pickled parts of the tree, and the total of the checksums of their clients' reports."""
+
+    parts: np.ndarray
+    checksum: int
+
+
+def run(call: Call, block: np.ndarray, *sums: Sums | None, **stored: np.ndarray) -> tuple[Any, Any]:
+    """Runs a block of clients, if it has any, and joins their values and `sums` as far as it can.
+
+    Returns a report for the server, and `Sums` that stay on this node until a task needs them. The
+    report pickles what the clients keep, or else an error, which Ray would wrap in a traceback.
+    `stored` are views of the node's shared memory, and cost nothing unless they are read.
     """
     # Ray cancels by interrupting this thread, which an import could swallow or be broken by.
-    arguments = _THREAD.submit(_load, pass_name, client_pass, call_name, shared, block).result()
+    _THREAD.submit(_start).result()
     import tensorflow as tf
 
-    from tff_fl.runtime import cancellation, passes
+    from tff_fl.runtime import cancellation
+
+    def work(stop: cancellation.Cancellation) -> tuple[Any, Any]:
+        _stored.update(stored)
+        try:
+            return _run(_job(call), block, sums, stop)
+        finally:
+            _stored.clear()
 
     try:
-        result = cancellation.interruptibly(
-            _THREAD, lambda stop: passes.run_block(*arguments, stop)
-        )
-    except (tf.errors.OpError, ValueError, NotImplementedError) as error:
-        return pickle.dumps(error)
-    return pickle.dumps(result)
+        return cancellation.interruptibly(_THREAD, work)
+    except (tf.errors.OpError, ValueError, NotImplementedError, OSError) as error:
+        return pickle.dumps(error), None
 
 
-def _load(
-    pass_name: str, client_pass: Any, call_name: str, shared: Any, block: bytes
-) -> tuple[Any, Any, Any]:
+def checksum(report: bytes) -> int:
+    return zlib.crc32(report)
+
+
+def deferred(
+    function: Any, source: str, arguments: Any, element_spec: Any, layout: Any
+) -> "sequences.Deferred":
+    from tff_fl.deferred import DeferredDataset
+    from tff_fl.runtime import sequences
+
+    if source not in _SOURCES:
+        unpickler = pickle.Unpickler(io.BytesIO(_stored[source].data))
+        unpickler.persistent_load = _stored.__getitem__  # type: ignore[method-assign,assignment]
+        _SOURCES[source] = unpickler.load()
+    dataset = DeferredDataset(function, _SOURCES[source], arguments, element_spec)
+    return sequences.Deferred(dataset, layout)
+
+
+def zeros(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    import tensorflow as tf
+
+    return tf.zeros(shape, dtype)
+
+
+def _start() -> None:
     if not _PASSES:
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Workers may share a GPU.
         configure_tensorflow()
-    if pass_name not in _PASSES:
-        _PASSES[pass_name] = pickle.loads(client_pass)
-    if call_name not in _SHARED:
-        _SHARED.clear()
-        _SHARED[call_name] = pickle.loads(shared)
-    return _PASSES[pass_name], _SHARED[call_name], pickle.loads(block)
+        import tff_fl.runtime.passes  # noqa: F401
+
+
+def _job(call: Call) -> "passes.Job":
+    from tff_fl.runtime import passes
+
+    for name in _SOURCES.keys() - call.sources:
+        del _SOURCES[name]
+    if call.client_pass not in _PASSES:
+        _PASSES[call.client_pass] = pickle.loads(_stored["client_pass"].data)
+    if call.shared not in _JOBS:
+        _JOBS.clear()
+        shared, shape = pickle.loads(_stored["shared"].data)
+        _JOBS[call.shared] = passes.Job(_PASSES[call.client_pass], shared, shape)
+    return _JOBS[call.shared]
+
+
+def _run(
+    job: "passes.Job",
+    block: np.ndarray,
+    sums: tuple[Sums | None, ...],
+    stop: "cancellation.Cancellation",
+) -> tuple[bytes, Sums | None]:
+    from tff_fl.runtime import passes
+
+    tree = job.new_tree()
+    clients = pickle.loads(block.data)
+    kept = {at: passes.run_client(job, at, inputs, tree, stop) for at, inputs in clients.items()}
+    report = pickle.dumps(kept)
+    total = checksum(report)
+    for each in sums:
+        if each is None:  # That task failed.
+            return report, None
+        total += each.checksum
+        for part in pickle.loads(each.parts.data):
+            tree.add(part, stop)
+    parts = pickle.dumps(tree.take(), pickle.HIGHEST_PROTOCOL)
+    return report, Sums(np.frombuffer(parts, np.uint8), total)
