@@ -26,7 +26,7 @@ from .reports.comparison import Experiment, as_code, draw, markdown_table
 from .reports.recorded import BYTES, Run, find_runs
 
 ROOT = Path(__file__).parents[1]
-_OF_ONE_MACHINE = ("data", "output_dir", "ray_address")
+_OF_ONE_MACHINE = ("data", "output_dir", "ray_address", "ray_gpus_per_task")
 
 
 def collect(path: Path, results: Path) -> None:

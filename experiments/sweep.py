@@ -65,16 +65,17 @@ class Sweep:
     def __init__(self, options: Options, binary: str) -> None:
         self._binary, self._groups = binary, sweep_runs.binary_named(binary).GROUPS
         flags = {flag.name: flag for group in self._groups.values() for flag in group}
-        own = ("seed", "output_dir", "ray_address", "metric")
+        own = ("seed", "output_dir", "ray_address", "ray_gpus_per_task", "metric")
         options.take_given(flag for flag in flags.values() if flag.name not in own)
         if options.given("data") and options.take("data").startswith("~"):  # Ray has another home.
             options.settle("data", str(Path(options.take("data")).expanduser()))
         self._ray = None
         if options.take("runtime") == "ray":
             options.settle("runtime", "local")
-            self._ray = options.take("ray_address"), options.take("cpus_per_run")
-            options.settle("ray_address", None)
-            options.settle("cpus_per_run", None)
+            of_ray = "ray_address", "cpus_per_run", "ray_gpus_per_task"
+            self._ray = [options.take(name) for name in of_ray]
+            for name in of_ray:
+                options.settle(name, None)
         column, metrics = _column_and_specs(options)
         options.settle("metric", metrics or None)
         common = options.as_arguments(options.applied)

@@ -21,6 +21,7 @@ _NOT_AN_AXIS = {
     "start_afresh": "Give it once, for all runs.",
     "runtime": "It does not change a result.",
     "ray_address": "It does not change a result.",
+    "ray_gpus_per_task": "Give it once, for all runs.",
 }
 
 

@@ -45,6 +45,7 @@ WHERE = [
     Flag("start_afresh", bool, False, "Replaces the run in --output_dir.", recorded=False),
     Flag("runtime", ("local", "stock", "ray"), "local", "stock is TFF's own."),
     Flag("ray_address", str, None, "host:port of a cluster.", "--runtime=ray", brief=False),
+    Flag("ray_gpus_per_task", float, 0.0, "May be a fraction.", "--runtime=ray", brief=False),
 ]
 # The run itself compares the data and the graph by content, so their files may move, and of the
 # callbacks only those that decide something, so a logger may come and go.
@@ -58,6 +59,7 @@ _FREE_TO_CHANGE = (
     "output_dir",
     "runtime",
     "ray_address",
+    "ray_gpus_per_task",
 )
 
 
@@ -98,7 +100,8 @@ def read_runtime(options: Options) -> contextlib.AbstractContextManager[None]:
     options.take("output_dir")
     name = options.take("runtime")
     if name == "ray":
-        return tff_fl.runtime.ray(options.take("ray_address"))
+        gpus = options.take("ray_gpus_per_task")
+        return tff_fl.runtime.ray(options.take("ray_address"), gpus_per_task=gpus)
     return tff_fl.runtime.local() if name == "local" else tff_fl.runtime.stock()
 
 

@@ -25,18 +25,21 @@ def in_turn(binary: str, commands: Sequence[list[str]]) -> Outcomes:
 
 @contextlib.contextmanager
 def on_ray(
-    binary: str, commands: Sequence[list[str]], address: str | None, cpus: int
+    binary: str, commands: Sequence[list[str]], address: str | None, cpus: int, gpus: float
 ) -> Iterator[Outcomes]:
     """Each run has a process of its own. If that dies, another resumes from the checkpoint."""
     from tff_fl.runtime import ray_cluster
 
-    with ray_cluster.connected(address):
+    with ray_cluster.connected(address, gpus):
         import ray
 
         most = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
         if cpus > most:
             raise ValueError(f"--cpus_per_run is {cpus}, and no node has more than {most:g}.")
-        task = ray.remote(num_cpus=cpus, max_calls=1, max_retries=_RETRIES)(_train_in)
+        if not ray_cluster.tasks_at_once(cpus, gpus):
+            raise ValueError(f"No node has both {cpus} CPUs and {gpus:g} GPUs. Ask for fewer.")
+        remote = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=_RETRIES)
+        task = remote(_train_in)
         running = {task.remote(Path.cwd(), binary, each): at for at, each in enumerate(commands)}
 
         def outcomes() -> Outcomes:

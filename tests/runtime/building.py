@@ -1,10 +1,14 @@
 """Short ways to build the computations that the runtime's tests run."""
 
 import collections
+import functools
+import time
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
+
+from tff_fl.deferred import DeferredDataset
 
 graph = tff.tensorflow.computation
 federated = tff.federated_computation
@@ -86,3 +90,39 @@ def endless_or_failing():
         return tf.data.Dataset.from_tensors(0).repeat(repeats).reduce(0, tf.add)
 
     return mapped(work, np.int32)
+
+
+def deferred(build, source, size, *arguments):
+    """A cohort whose client at each position gets `build(source, position, *arguments)`."""
+    spec = tf.TensorSpec([], tf.int32)
+    return [DeferredDataset(build, source, (at, *arguments), spec) for at in range(size)]
+
+
+@functools.cache
+def sum_of_datasets():
+    numbers = tff.SequenceType(np.int32)
+    work = graph(lambda data: data.reduce(0, tf.add), numbers)
+    return federated(lambda x: tff.federated_sum(tff.federated_map(work, x)), at_clients(numbers))
+
+
+def assert_sums_follow_the_tree():
+    def in_sixteens(values):
+        sums = [sum(values[at : at + 16]) for at in range(0, len(values), 16)]
+        return sums[0] if len(sums) == 1 else in_sixteens(sums)
+
+    vector = tff.TensorType(np.float32, [50])
+    total = federated(lambda x: tff.federated_sum(x), at_clients(vector))
+    values = list(np.random.default_rng(0).lognormal(0, 5, (530, 50)).astype(np.float32))
+    for size in 1, 2, 16, 17, 45, 256, 257, 530:
+        np.testing.assert_array_equal(total(values[:size]), in_sixteens(values[:size]))
+    # Rounding does depend on the order here, so the test can tell.
+    assert not np.array_equal(sum(values), in_sixteens(values))
+
+
+def wait_for(condition):
+    """For what another process does. The deadline only ends a test that has failed."""
+    deadline = time.monotonic() + 240
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result

@@ -109,6 +109,24 @@ def test_aggregate_keeps_the_order_of_clients(size):
     assert_same(collect(list(range(size))), -np.arange(size, dtype=i32))
 
 
+@ours_only
+def test_sums_follow_one_tree():
+    building.assert_sums_follow_the_tree()
+
+
+@ours_only
+@pytest.mark.parametrize("position", [0, 5, 16, 39])
+def test_a_failure_to_accumulate_names_its_client(position):
+    add = graph(lambda a, b: a + b, f32, f32)
+    checked = graph(lambda a, b: a + tf.debugging.check_numerics(b, "bad"), f32, f32)
+    total = federated(
+        lambda x: tff.federated_aggregate(x, 0.0, checked, add, graph(lambda a: a, f32)),
+        at_clients(f32),
+    )
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"position {position} of"):
+        total([f32(np.nan if at == position else 1) for at in range(40)])
+
+
 def test_a_zero_that_is_not_neutral_counts_once():
     add = graph(lambda a, b: a + b, i32, i32)
 

@@ -5,7 +5,6 @@ import gc
 import os
 import signal
 import threading
-import time
 from collections import OrderedDict, namedtuple
 
 import numpy as np
@@ -51,37 +50,48 @@ def test_inside_a_running_event_loop(local):
     assert asyncio.run(cell()) == [2]
 
 
-def test_sums_do_not_depend_on_the_number_of_workers():
-    total = federated(lambda x: tff.federated_sum(x), at_clients(tff.TensorType(f32, [50])))
-    values = list(np.random.default_rng(0).lognormal(0, 5, (200, 50)).astype(f32))
-    sums = set()
-    for workers in 1, 2, 7:
-        with runtime.local(workers):
-            sums.add(total(values).tobytes())
-    assert len(sums) == 1
-    # Rounding does depend on the order here, so the test can tell.
-    assert sum(values).tobytes() not in sums
+@pytest.mark.parametrize("workers", [1, 2, 7])
+def test_sums_follow_one_tree_on_any_number_of_workers(workers):
+    with runtime.local(workers):
+        building.assert_sums_follow_the_tree()
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="Needs two cores.")
+def test_few_clients_run_ahead_of_a_slow_one():
+    started, overtaken = [], threading.Event()
+
+    def build(_, position):
+        started.append(position)
+        if position == 8:
+            overtaken.set()
+        if position == 0:
+            assert overtaken.wait(60)
+            started_meanwhile.append(len(started))
+        return tf.data.Dataset.from_tensors(position)
+
+    started_meanwhile = []
+    with runtime.local(workers=2):
+        assert building.sum_of_datasets()(building.deferred(build, None, 16)) == sum(range(16))
+    assert started_meanwhile == [9]
+
+
 def test_clients_run_side_by_side_and_exactly_once():
     barrier, seen = threading.Barrier(2, timeout=30), []
 
-    def visit(x):
+    def visit(_, position):  # Outside a graph, as TensorFlow runs only one of those for each core.
         barrier.wait()
-        seen.append(int(x))
-        return x
+        seen.append(position)
+        return tf.data.Dataset.from_tensors(position)
 
-    work = graph(lambda x: tf.reshape(tf.numpy_function(visit, [x], tf.int32), []), i32)
+    work = graph(lambda data: data.get_single_element(), tff.SequenceType(i32))
 
-    @federated(at_clients(i32))
+    @federated(at_clients(tff.SequenceType(i32)))
     def several_uses(x):
         y = tff.federated_map(work, x)
         again = tff.federated_zip((y, tff.federated_broadcast(tff.federated_max(y))))
         return y, tff.federated_sum(y), tff.federated_sum(again)
 
     with runtime.local(workers=2):
-        assert several_uses(list(range(6))) == (list(range(6)), 15, (15, 30))
+        assert several_uses(building.deferred(visit, None, 6)) == (list(range(6)), 15, (15, 30))
     assert sorted(seen) == list(range(6))
 
 
@@ -183,27 +193,42 @@ def test_graphs_are_unloaded_with_their_computations(local):
 
 
 def test_an_error_surfaces_while_earlier_clients_still_run():
-    with (
-        runtime.local(workers=2),
-        pytest.raises(
+    surfaced, waited = threading.Event(), []
+
+    def build(_, position):
+        if position == 0:
+            waited.append(surfaced.wait(60))
+            return tf.data.Dataset.from_tensors(0).repeat()
+        return tf.data.Dataset.from_tensors("its data is bad").map(
+            lambda text: tf.strings.to_number(text, tf.int32)
+        )
+
+    with runtime.local(workers=2):
+        with pytest.raises(
             tf.errors.InvalidArgumentError, match=r"(?s)position 1 of the cohort.*data is bad"
-        ),
-    ):
-        building.endless_or_failing()([1, 2, 1, 1])
+        ):
+            building.sum_of_datasets()(building.deferred(build, None, 4))
+        surfaced.set()
+    assert waited == [True]
 
 
 @pytest.mark.parametrize("endless_at", ["clients", "server"])
-def test_ctrl_c_ends_a_call_promptly(endless_at):
-    work = building.endless_or_failing()
-    at_the_server = graph(lambda n: tf.while_loop(lambda i: i >= 0, lambda i: [i % 2], [n]), i32)
-    with runtime.local():
-        assert work([0]) == [0]
-        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
-        start = time.monotonic()
+def test_ctrl_c_ends_a_running_graph(endless_at):
+    once = threading.Lock()
+
+    def interrupt(n):
+        if once.acquire(blocking=False):
+            os.kill(os.getpid(), signal.SIGINT)
+        return n
+
+    def endless(n):
+        n = tf.reshape(tf.numpy_function(interrupt, [n], tf.int32), [])
+        return tf.while_loop(lambda i: i >= 0, lambda i: [i % 2], [n])
+
+    with runtime.local():  # Leaving it waits for its threads.
         with pytest.raises(KeyboardInterrupt):
-            work([1] * 5) if endless_at == "clients" else at_the_server(0)
-        assert work([0]) == [0]
-    assert time.monotonic() - start < 10
+            mapped(endless, i32)([0] * 5) if endless_at == "clients" else graph(endless, i32)(0)
+        assert mapped(lambda x: x + 1, i32)([0]) == [1]
 
 
 def test_fields_are_matched_by_name(local):

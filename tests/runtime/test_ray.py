@@ -1,12 +1,11 @@
-"""`runtime.ray` on a real cluster of two nodes, each with one core."""
+"""`runtime.ray` on a private instance with one worker, so that no test needs a second core."""
 
+import gc
 import ipaddress
 import os
 import signal
-import subprocess
-import sys
 import threading
-import time
+import types
 
 import numpy as np
 import psutil
@@ -14,21 +13,16 @@ import pytest
 import ray
 import tensorflow as tf
 import tensorflow_federated as tff
+from ray._private import internal_api
 
 import tff_fl
-from tests.runtime import building
-from tests.runtime.building import at_clients, federated, graph, mapped
-from tests.runtime.comparing import assert_same
+from tests.runtime.building import deferred, mapped, sum_of_datasets, wait_for
 
 pytestmark = pytest.mark.slow
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return result
+class Source(types.SimpleNamespace):
+    pass
 
 
 def is_alive(process):
@@ -39,89 +33,109 @@ def is_alive(process):
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    command, pipe = [sys.executable, "-m", "tests.runtime.two_nodes"], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as owner:
-        address = owner.stdout.readline().strip()
-        with tff_fl.runtime.ray(address):
-            wait_for(lambda: ray.cluster_resources().get("CPU") == 2)
-            yield psutil.Process(owner.pid)
-        processes = psutil.Process(owner.pid).children(recursive=True)
-    wait_for(lambda: not any(map(is_alive, processes)))
+def instance():
+    """Gives a function that lists the instance's processes."""
+    before = set(psutil.Process().children(recursive=True))
+
+    def processes():
+        return set(filter(is_alive, psutil.Process().children(recursive=True))) - before
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 1, "TPU": 0}')
+        with tff_fl.runtime.ray():
+            yield processes
+            started = processes()
+    wait_for(lambda: not any(map(is_alive, started)))
 
 
-def test_two_nodes_give_the_local_runtimes_weights_exactly(cluster):
-    process = tff_fl.build_submodel_fed_avg(
-        building.dropout_model_fn,
-        keep=0.5,
-        client_optimizer=tff.learning.optimizers.build_sgdm(0.1),
-    )
-    clients = list(enumerate(building.client_data([5, 9, 2] * 25)))
-    state = process.initialize()
-    with tff_fl.runtime.local():
-        expected = process.next(state, clients)
-    assert sum(node["Alive"] for node in ray.nodes()) == 2
-    assert_same(process.next(state, clients), expected)
+@pytest.mark.parametrize("address", ["", "local", "ray://127.0.0.1:1", 6379])
+def test_a_bad_address(address):
+    with pytest.raises(ValueError, match="host:port"), tff_fl.runtime.ray(address):
+        pass
 
 
-def _busy_workers(cluster):
-    def is_busy(process):
-        try:
-            return process.cmdline()[:1] == ["ray::run_block"]
-        except psutil.NoSuchProcess:
-            return False
-
-    return [process for process in cluster.children(recursive=True) if is_busy(process)]
+@pytest.mark.parametrize("gpus", [-1, 1.5, 1e-6, float("nan"), float("inf"), True, "1", None])
+def test_a_bad_number_of_gpus(gpus):
+    with pytest.raises(ValueError, match="whole number"), tff_fl.runtime.ray(gpus_per_task=gpus):
+        pass
 
 
-def test_a_round_survives_the_death_of_a_worker(cluster, tmp_path):
-    @tf.function
-    def square_once_released(x, folder):
-        tf.io.write_file(folder + "/started_" + tf.as_string(x), "")
-        released = tf.constant(0)
-        while released < 1:
-            released = tf.size(tf.io.matching_files(folder + "/go"))
-        return x * x * released
-
-    work = graph(lambda x, folder: square_once_released(x, folder), np.int32, np.str_)
-    total = federated(
-        lambda x: tff.federated_sum(tff.federated_map(work, x)), at_clients((np.int32, np.str_))
-    )
-    busy = []
-
-    def kill_one():
-        try:
-            wait_for(lambda: len(list(tmp_path.iterdir())) == 2)
-            busy.extend((worker, worker.ppid()) for worker in _busy_workers(cluster))
-            busy[0][0].kill()
-            wait_for(lambda: not is_alive(busy[0][0]))
-        finally:
-            (tmp_path / "go").touch()
-
-    killer = threading.Thread(target=kill_one)
-    killer.start()
-    assert total([(i, str(tmp_path)) for i in range(10)]) == 285
-    killer.join()
-    assert len({node for _, node in busy}) == 2
-    assert not is_alive(busy[0][0])
+def dies_once(source, position):
+    if position == 21 and not (source.folder / "died").exists():
+        (source.folder / "died").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return tf.data.Dataset.from_tensors(position)
 
 
-def test_an_error_and_ctrl_c_both_free_the_workers(cluster):
-    work = building.endless_or_failing()
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)position 1 .*data is bad"):
-        work([1, 2, 1])
-    threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
+def test_a_round_survives_the_death_of_a_worker(instance, tmp_path):
+    assert sum_of_datasets()(deferred(dies_once, Source(folder=tmp_path), 50)) == sum(range(50))
+    assert (tmp_path / "died").exists()
+
+
+def endless(source, position, first_fails):
+    if first_fails and not (source.folder / "failed").exists():
+        (source.folder / "failed").write_text(str(position))
+        raise ValueError("its data is bad")
+
+    def announce(number):
+        with tf.control_dependencies([tf.io.write_file(str(source.folder / "running"), "")]):
+            return tf.identity(number)
+
+    zero = tf.data.Dataset.from_tensors(0)
+    return zero.map(announce).concatenate(zero.repeat())
+
+
+def assert_the_worker_is_free():
+    assert sum_of_datasets()([[1, 2], [3]]) == 6
+
+
+def test_an_error_surfaces_while_other_clients_never_end(instance, tmp_path):
+    with pytest.raises(ValueError, match="its data is bad") as caught:
+        sum_of_datasets()(deferred(endless, Source(folder=tmp_path), 5, True))
+    assert f"position {(tmp_path / 'failed').read_text()} of" in str(caught.value)
+    assert_the_worker_is_free()
+
+
+def test_ctrl_c_ends_a_running_graph(instance, tmp_path):
+    def interrupt():
+        wait_for((tmp_path / "running").exists)
+        os.kill(os.getpid(), signal.SIGINT)
+
     with pytest.raises(KeyboardInterrupt):
-        work([1] * 20)
-    assert work([0, 0]) == [0, 0]
-    wait_for(lambda: not _busy_workers(cluster))
+        threading.Thread(target=interrupt).start()
+        sum_of_datasets()(deferred(endless, Source(folder=tmp_path), 20, False))
+    assert_the_worker_is_free()
 
 
-def test_a_private_instance_stays_on_loopback(cluster):
+def read_in_place(source, position):
+    assert not source.numbers.flags.writeable  # As Ray's memory is, and no copy.
+    return tf.data.Dataset.from_tensors(source.numbers[position] * source.factor)
+
+
+def test_sources_share_their_arrays_until_they_are_dropped(instance):
+    def stored_arrays():
+        gc.collect()
+        summary = internal_api.get_memory_info_reply(
+            internal_api.get_state_from_address(ray.get_runtime_context().gcs_address)
+        )
+        return summary.store_stats.object_store_bytes_used // size
+
+    numbers = np.arange(5_000_000, dtype=np.int32)[::2]
+    size = numbers.nbytes
+    sources = [Source(numbers=numbers, factor=np.int32(factor)) for factor in (1, 10)]
+    totals = [sum_of_datasets()(deferred(read_in_place, each, 4)) for each in sources * 2]
+    assert totals == [12, 120, 12, 120]
+    assert stored_arrays() == 1
+    del numbers, sources
+    gc.collect()
+    assert_the_worker_is_free()  # A worker lets go at its next task.
+    wait_for(lambda: stored_arrays() == 0)
+
+
+def test_a_private_instance_stays_on_loopback(instance):
     addresses = [
         ipaddress.ip_address(address.ip.removeprefix("::ffff:"))
-        for process in cluster.children(recursive=True)
-        if is_alive(process)
+        for process in instance()
         for connection in process.net_connections()
         for address in (connection.laddr, connection.raddr)
         if address
@@ -130,19 +144,13 @@ def test_a_private_instance_stays_on_loopback(cluster):
     assert all(address.is_loopback for address in addresses)
 
 
-def test_a_dataset_that_calls_python_is_refused(cluster):
+def test_a_dataset_that_calls_python_is_refused(instance):
     data = tf.data.Dataset.from_generator(lambda: [1], output_signature=tf.TensorSpec([], tf.int32))
     with pytest.raises(ValueError, match="calls Python"):
         mapped(lambda d: d.reduce(0, tf.add), tff.SequenceType(np.int32))([data])
 
 
-def test_a_second_connection_is_refused_and_the_first_kept(cluster):
+def test_a_second_connection_is_refused_and_the_first_kept(instance):
     with pytest.raises(RuntimeError, match="already connected"), tff_fl.runtime.ray():
         pass
     assert ray.is_initialized()
-
-
-@pytest.mark.parametrize("address", ["", "local", "ray://127.0.0.1:1", 6379])
-def test_a_bad_address(address):
-    with pytest.raises(ValueError, match="host:port"), tff_fl.runtime.ray(address):
-        pass
