@@ -32,12 +32,11 @@ def test_a_round_gives_the_local_runtimes_result_exactly(seen):
 
 
 def test_the_data_is_sent_once_and_one_sum_comes_back(seen):
-    print(seen["first traffic"], seen["traffic"])
     assert seen["first traffic"][0] > DATA_BYTES
-    # With a tenth of the data and with all: a model to each host, and one sum with its holders.
+    # With a tenth of the data and with all: a model to each host, and one sum back.
     for sent, received in seen["traffic"]:
         assert sent < 3 * MODEL_BYTES
-        assert 2 * MODEL_BYTES < received < 3 * MODEL_BYTES
+        assert MODEL_BYTES < received < 2 * MODEL_BYTES
 
 
 def test_a_round_that_loses_a_host_gives_the_same_result(seen):

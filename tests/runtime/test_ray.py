@@ -17,6 +17,8 @@ from ray._private import internal_api
 
 import tff_fl
 from tests.runtime.building import deferred, mapped, sum_of_datasets, wait_for
+from tff_fl.deferred import DeferredDataset
+from tff_fl.evaluation.scorer import Scorer
 
 pytestmark = pytest.mark.slow
 
@@ -130,6 +132,32 @@ def test_sources_share_their_arrays_until_they_are_dropped(instance):
     gc.collect()
     assert_the_worker_is_free()  # A worker lets go at its next task.
     wait_for(lambda: stored_arrays() == 0)
+
+
+def test_workers_evaluate_a_population(instance, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(3000, 4)).astype(np.float32), rng.integers(0, 3, 3000)
+    clients = tff_fl.data.from_arrays(x, y, np.arange(3000) % 30).train
+
+    def model_fn():
+        return tff.learning.models.from_keras_model(
+            tf.keras.Sequential([tf.keras.layers.Dense(3, input_shape=[4])]),
+            tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+            clients.element_spec,
+        )
+
+    scorer = Scorer(model_fn, clients.element_spec)
+    weights = tff.learning.models.ModelWeights([x[:4, :3], x[4, :3]], [])
+
+    def losses():
+        each = [columns["loss"] for _, columns in scorer.by_client(weights, clients)]
+        return [scorer.pooled(weights, clients)["loss"], *np.concatenate(each)]
+
+    with tff_fl.runtime.local():
+        expected = losses()
+    monkeypatch.delattr(DeferredDataset, "build")  # Only in this process.
+    assert len(expected) == 31
+    np.testing.assert_array_equal(losses(), expected)
 
 
 def test_a_private_instance_stays_on_loopback(instance):
