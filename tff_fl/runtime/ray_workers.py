@@ -22,6 +22,7 @@ _RETRIES = 3
 _SECONDS_BETWEEN_CANCELS = 2
 # More tasks keep the workers level, and each costs the server as much as many clients do.
 _TASKS_PER_WORKER = 3
+_MOST_SUMS_OF_A_BLOCK = 4
 # Bounds the sums that wait in Ray's memory, beside those of the tree's unfinished branches.
 _SUMS_PER_WORKER = 8
 
@@ -29,9 +30,13 @@ _SUMS_PER_WORKER = 8
 class RayWorkers:
     def __init__(self, gpus: float) -> None:
         self._gpus = gpus
-        # Without max_calls=0, Ray ends a worker after each task that had a GPU.
         self._task = ray.remote(
-            num_cpus=1, num_gpus=gpus, num_returns=2, max_retries=_RETRIES, max_calls=0
+            num_cpus=1,
+            num_gpus=gpus,
+            num_returns=2,
+            max_retries=_RETRIES,
+            max_calls=0,  # Or Ray ends a worker after each task that had a GPU.
+            enable_task_events=False,  # Reporting them costs the server.
         )(ray_task.run)
         self._parcels = ray_parcels.Parcels()
         self._passes: weakref.WeakKeyDictionary[ClientPass, Any] = weakref.WeakKeyDictionary()
@@ -76,11 +81,11 @@ class RayWorkers:
             with self._lock:  # Or a cancellation could pass between the check and the record.
                 cancellation.check()
                 report, result = self._task.remote(call, block, *sums, **common | sources)
-                tasks.add(report, 1 + len(sums))
+                tasks.add(report, max(len(positions) // fold_tree.FAN_IN, 1) + len(sums))
             return result
 
         unjoined: dict[int, Any] = {}  # By the position of the first client.
-        for block in _blocks(len(clients), workers):
+        for block in _blocks(job.shape, workers):
             unjoined[block.start] = submit(block, [])
             if not client_pass.folds:
                 unjoined.clear()
@@ -155,9 +160,11 @@ class _Tasks:
         return answer
 
 
-def _blocks(size: int, workers: int) -> Iterator[range]:
-    """They do not change the result. Halves of the fan-in never straddle a branch."""
-    step = fold_tree.FAN_IN
+def _blocks(shape: fold_tree.Shape, workers: int) -> Iterator[range]:
+    """They do not change the result. As powers of two, they never cut across a branch."""
+    size, step = shape.size, fold_tree.FAN_IN
+    if shape.fan_in == fold_tree.FAN_IN:  # Otherwise a block holds each client's value.
+        step *= _MOST_SUMS_OF_A_BLOCK
     while step > 1 and size < step * workers * _TASKS_PER_WORKER:
         step //= 2
     return (range(first, min(first + step, size)) for first in range(0, size, step))
