@@ -219,8 +219,13 @@ def drawing_from(model: tf.keras.Model, generator: tf.random.Generator) -> Itera
             vars(source).update(state)
 
 
+def is_sgd(optimizer: object) -> bool:
+    """With momentum or without. TFF's optimizers have no public class."""
+    return type(optimizer) is sgdm._SGD
+
+
 def is_plain_sgd(optimizer: object) -> bool:
-    """Whether a step may be made in place. TFF's optimizers have no public class."""
+    """Whether a step may be made in place."""
     return isinstance(optimizer, sgdm._SGD) and not optimizer._momentum
 
 
@@ -312,13 +317,30 @@ def remove_function(name: str) -> None:
     context.context().remove_function(name)
 
 
-def function_attributes(optimize: bool) -> tuple[Any, ...]:
+def function_attributes(optimize: bool, one_thread: bool) -> tuple[Any, ...]:
     """What TensorFlow sends with each function call, the user's `tf.config` settings included."""
     serialized = context.context().function_call_options.config_proto_serialized
     config = tf.compat.v1.ConfigProto.FromString(serialized)
+    rewrites = config.graph_options.rewrite_options
     if not optimize:
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
-    return ("executor_type", "", "config_proto", config.SerializeToString())
+        rewrites.disable_meta_optimizer = True
+    elif has_only_cpus() and not rewrites.ListFields():
+        # The other optimizers, and a second pass, take seconds on a large graph and gain nothing.
+        rewrites.optimizers.extend(["function", "dependency", *([] if one_thread else ["remap"])])
+        rewrites.meta_optimizer_iterations = rewrites.ONE
+    executor = "SINGLE_THREADED_EXECUTOR" if one_thread else ""
+    return ("executor_type", executor, "config_proto", config.SerializeToString())
+
+
+def has_only_cpus() -> bool:
+    return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
+
+
+def fit_for_one_thread(node: Any) -> None:
+    """That executor needs its loops whole, and TensorFlow puts oneDNN only into lowered ones."""
+    node.attr.pop("_lower_using_switch_merge", None)
+    if node.op == "MatMul" and node.attr["T"].type == tf.float32 and onednn_is_on():
+        node.op, node.attr["_kernel"].s = "_MklMatMul", b"MklNameChangeOp"
 
 
 def cancellation_manager() -> Any:

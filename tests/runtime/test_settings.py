@@ -36,7 +36,7 @@ import tensorflow as tf
 tf.constant(1) + 1
 tff_fl.runtime.configure_tensorflow()
 """)
-    assert done.stdout.splitlines() == ["[]", "1 1 -1"]
+    assert done.stdout.splitlines() == ["[]", f"1 1 {4 * len(os.sched_getaffinity(0)) + 1}"]
     assert "too late" not in done.stderr
 
 
@@ -56,7 +56,7 @@ tff_fl.runtime.configure_tensorflow()
 
 
 def test_parallel_tf_data_and_keras_work_under_them():
-    if tf.config.threading.get_inter_op_parallelism_threads() != -1:
+    if tf.config.threading.get_inter_op_parallelism_threads() < 5:
         pytest.skip("This environment chooses its own number of threads.")
     data = (
         tf.data.Dataset.range(4)

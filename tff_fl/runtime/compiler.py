@@ -11,10 +11,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl.runtime import steps
+from tff_fl.runtime import graph_import, steps
 from tff_fl.runtime.graph import Graph
 from tff_fl.runtime.sequences import ElementOrder
 
@@ -58,6 +59,8 @@ class _Compiler:
         self._numbers = itertools.count()
         self._in_client = False
         self._in_function = False
+        # For the sequence of a `federated_select` of one key, what emits its element instead.
+        self._lone_elements: dict[int, Callable[[], Any]] = {}
 
     def load(self, computation: Any) -> Callable[[Any], Any]:
         # Sums, means, minima and maxima become federated_aggregate, as on the stock runtime.
@@ -123,6 +126,12 @@ class _Compiler:
             types = [] if value_type is None else tff.structure.flatten(value_type)
             return {i: t.element for i, t in enumerate(types) if isinstance(t, tff.SequenceType)}
 
+        element = (
+            self._in_client and isinstance(argument, int) and self._lone_elements.get(argument)
+        )
+        if element and (positions := graph_import.unwrapped_positions(graph.source)):
+            leaves = list(_leaves(element()))
+            return _packed(self._new(signature.result), (leaves[i] for i in positions))
         inputs = tuple(sequences(signature.parameter))
         outputs = tuple(
             (i, ElementOrder.inside_computation(t)) for i, t in sequences(signature.result).items()
@@ -153,9 +162,14 @@ class _Compiler:
                 select = self._function(argument[3], signature.parameter[3])
                 # The stock runtime lays these elements out in the type's order, names or not.
                 layout = ElementOrder.of(signature.result.member.element, sort_names=False)
-                return self._at_each_client(
+                sequence = self._at_each_client(
                     lambda: self._emit(steps.Select, argument[:3], signature.result, select, layout)
                 )
+                if tuple(signature.parameter[0].member.shape) == (1,):
+                    self._lone_elements[sequence] = lambda: argument[3](
+                        (argument[2], self.load(_lone_key())(argument[:2]))
+                    )
+                return sequence
             case "sequence_map":
                 function = self._function(argument[0], signature.parameter[0])
                 layout = ElementOrder.inside_computation(signature.result.element)
@@ -194,6 +208,12 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
+def _packed(like: Any, leaves: Iterator[Any]) -> Any:
+    return (
+        tuple(_packed(field, leaves) for field in like) if isinstance(like, tuple) else next(leaves)
+    )
+
+
 def _live(program: list[steps.Step], results: steps.Slots) -> tuple[list[steps.Step], set[int]]:
     """The steps that `results` depend on, and the slots that must be filled beforehand."""
     needed = set(results)
@@ -209,7 +229,23 @@ def _graph(proto: Any) -> Graph:
     if (kind := proto.WhichOneof("computation")) != "tensorflow":
         raise _refusal(f"a computation of kind {kind!r}")
     digest = hashlib.sha256(proto.tensorflow.SerializeToString()).digest()
-    return _GRAPHS.setdefault(digest, Graph(proto.tensorflow))
+    return _GRAPHS.setdefault(digest, Graph(graph_import.to_functions, proto.tensorflow))
+
+
+@functools.cache
+def _lone_key() -> tff.Computation:
+    @tff.tensorflow.computation(tff.TensorType(np.int32, [1]), np.int32)
+    def checked(keys: tf.Tensor, max_key: tf.Tensor) -> tf.Tensor:
+        key = keys[0]
+        message = [
+            "federated_select's keys must be from 0 to max_key; key and max_key:",
+            key,
+            max_key,
+        ]
+        with tf.control_dependencies([tf.Assert((key >= 0) & (key <= max_key), message)]):
+            return tf.identity(key)
+
+    return checked
 
 
 def _sequence_sum(sequence_type: tff.SequenceType) -> tff.Computation:

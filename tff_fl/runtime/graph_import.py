@@ -25,8 +25,8 @@ def to_functions(computation: Any, name: str) -> list[Any]:
     """The `FunctionDef`s of a `TensorFlow` computation proto.
 
     The last is called `name`. It takes the parameter's leaves, then the session token if
-    `takes_session_token`, and returns the result's leaves. The others' names start with `name`,
-    since those of different graphs collide.
+    it reads that, and returns the result's leaves. The others' names start with
+    `name`, since those of different graphs collide.
     """
     graph = tf.compat.v1.GraphDef.FromString(computation.graph_def.value)
     functions = list(graph.library.function)
@@ -45,8 +45,26 @@ def to_functions(computation: Any, name: str) -> list[Any]:
     return [*functions, *loops, main]
 
 
-def takes_session_token(main: Any) -> bool:
-    return any(argument.name == "tff_fl_token" for argument in main.signature.input_arg)
+def unwrapped_positions(computation: Any) -> list[int] | None:
+    """If all it does is `get_single_element`: where each result is among the element's tensors."""
+    if computation.initialize_op or b"DatasetToSingleElement" not in computation.graph_def.value:
+        return None
+    graph = tf.compat.v1.GraphDef.FromString(computation.graph_def.value)
+    nodes = {node.name: node for node in graph.node}
+
+    def source(tensor: str) -> tuple[Any, int]:
+        node = nodes[_node_name(tensor)]
+        if node.op == "Identity" and len(node.input) == 1:
+            return source(node.input[0])
+        return node, int(tensor.partition(":")[2] or 0)
+
+    sources = list(map(source, _bound_tensors(computation.result)))
+    for node, _ in sources:
+        if node.op != "DatasetToSingleElement" or len(node.input) != 1:
+            return None
+        if source(node.input[0])[0].op != "Placeholder":
+            return None
+    return [position for _, position in sources]
 
 
 def is_constant(main: Any) -> bool:

@@ -9,6 +9,7 @@ import dataclasses
 import uuid
 from typing import NamedTuple
 
+from tff_fl.runtime import fusion
 from tff_fl.runtime.compiler import Dataflow
 from tff_fl.runtime.steps import Fold, Slots, Step
 
@@ -45,10 +46,11 @@ def schedule(flow: Dataflow) -> list[Stage]:
         client_pass = ClientPass(
             shared=tuple(read - flow.at_clients),
             inputs=tuple(read & flow.at_clients),
-            steps=client,
-            folds=folds,
+            steps=fusion.fused(client, needed.union(*(fold.reads for fold in folds))),
+            folds=fusion.one_fold(folds),
             kept=tuple(written & needed),
         )
+        server = fusion.fused(server, needed | read)
         stages.append(Stage(server, client_pass if client or folds else None, frozenset(needed)))
         needed.update(*(step.reads for step in steps))
     return stages[::-1]

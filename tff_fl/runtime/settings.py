@@ -4,13 +4,22 @@ import os
 import sys
 import warnings
 
+# See `one_thread.py`. A graph there blocks a thread, and one more for each branch that it is in.
+THREADS_PER_GRAPH = 4
+blockable_threads = 0  # In TensorFlow's pool, if we chose its size.
+
 
 def configure_tensorflow() -> None:
-    """Turns oneDNN on, and sets intra-op threads to 1 and inter-op threads to -1.
+    """Turns oneDNN on, and sets one intra-op thread, and four inter-op threads a core plus one.
 
     Call it before importing TensorFlow or TFF. It leaves alone any setting that you made, through
     the environment or `tf.config.threading`, and warns of each for which it comes too late.
     """
+    configure_for(len(os.sched_getaffinity(0)))
+
+
+def configure_for(clients_at_once: int) -> None:
+    global blockable_threads
     too_late = []
     if "TF_ENABLE_ONEDNN_OPTS" not in os.environ:
         if "tensorflow" not in sys.modules:
@@ -37,7 +46,7 @@ def configure_tensorflow() -> None:
             "TF_NUM_INTEROP_THREADS",
             threading.get_inter_op_parallelism_threads,
             threading.set_inter_op_parallelism_threads,
-            -1,
+            THREADS_PER_GRAPH * clients_at_once + 1,
         ),
     ):
         if variable not in os.environ and current() == 0:
@@ -45,11 +54,14 @@ def configure_tensorflow() -> None:
                 choose(threads)
             except RuntimeError:
                 too_late.append(name)
+            else:
+                if name == "inter-op threads":
+                    blockable_threads = threads - 1
 
     if too_late:
         warnings.warn(
             f"configure_tensorflow() came too late to set {' and '.join(too_late)}, so rounds will "
             "be slower. Call it before importing TensorFlow or TFF.",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )

@@ -1,0 +1,83 @@
+"""Fused graphs and those on one thread give what the plain ones do."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+
+import tff_fl
+from tests.algorithms import problems
+from tests.runtime.building import at_clients, at_server, federated, graph
+from tff_fl.runtime import compiler, context, fusion, one_thread, schedule, settings, steps
+
+
+def select_one(unwrap):
+    pick = graph(
+        lambda table, key: {"a": table[key], "b": -key}, tff.TensorType(np.float32, [3]), np.int32
+    )
+    read = graph(unwrap, tff.SequenceType(pick.type_signature.result))
+
+    @federated(
+        at_server(tff.TensorType(np.float32, [3])), at_clients(tff.TensorType(np.int32, [1]))
+    )
+    def select(table, keys):
+        bound = tff.federated_value(np.int32(2), tff.SERVER)
+        return tff.federated_map(read, tff.federated_select(keys, bound, table, pick))
+
+    return select
+
+
+def test_a_round_is_one_graph_a_client_and_equals_the_plain_steps(local, monkeypatch):
+    process = tff_fl.build_submodel_fed_avg(
+        problems.mlp_fn, keep=[0.5, 1.0], client_optimizer=tff.learning.optimizers.build_sgdm(0.1)
+    )
+    stages = schedule.schedule(compiler.flatten(process.next, []))
+    (client_pass,) = [stage.client_pass for stage in stages if stage.client_pass]
+    (work,), (fold,) = client_pass.steps, client_pass.folds
+    assert isinstance(work, steps.CallGraph) and len(fold.accumulate.steps) == 1
+
+    start, clients = process.initialize(), problems.cohort(dict(enumerate([5, 9, 0, 14] * 5)))
+    quick = process.next(start, clients)
+    monkeypatch.setattr(fusion, "fused", lambda given, needed: tuple(given))
+    monkeypatch.setattr(fusion, "one_fold", tuple)
+    monkeypatch.setattr(one_thread, "prepare", lambda functions: 0)
+    monkeypatch.setattr(compiler.graph_import, "unwrapped_positions", lambda computation: None)
+    monkeypatch.setattr(context, "_PROGRAMS", {})
+    plain = process.next(start, clients)
+    problems.assert_close(tf.nest.flatten(quick), tf.nest.flatten(plain))
+
+
+@pytest.mark.parametrize(
+    ("unwrap", "expected"),
+    [
+        (lambda data: tuple(map(data.get_single_element().get, "ba")), [(-2, 7.0), (0, 5.0)]),
+        (lambda data: data.get_single_element()["a"] + 1, [8.0, 6.0]),
+        (lambda data: data.map(lambda pair: 2 * pair["a"]).get_single_element(), [14.0, 10.0]),
+    ],
+)
+def test_a_selection_of_one_key_gives_its_element_and_checks_the_key(local, unwrap, expected):
+    select = select_one(unwrap)
+    assert select([5.0, 6.0, 7.0], [[2], [0]]) == expected
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match="from 0 to max_key"):
+        select([5.0, 6.0, 7.0], [[0], [-1]])
+
+
+@pytest.mark.parametrize("depth", [settings.THREADS_PER_GRAPH - 1, 9])
+def test_many_clients_deep_in_branches_never_wait_for_one_another(depth):
+    def nested(data, number, level):
+        if level == 0:
+            return data.reduce(np.int64(0), tf.add)
+        return tf.cond(number >= 0, lambda: nested(data, number, level - 1), lambda: np.int64(-1))
+
+    @tff_fl.rounds.local_computation(tff.SequenceType(np.int64), np.int32)
+    def work(data, number):
+        return nested(data, number, depth)
+
+    total = federated(
+        lambda data, numbers: tff.federated_sum(tff.federated_map(work, (data, numbers))),
+        at_clients(tff.SequenceType(np.int64)),
+        at_clients(np.int32),
+    )
+    data = tf.data.Dataset.range(50).map(lambda i: tf.cond(i > 0, lambda: 2 * i, lambda: i))
+    with tff_fl.runtime.local(40):
+        assert total([data] * 80, [1] * 80) == 80 * 50 * 49
