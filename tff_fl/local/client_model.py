@@ -10,6 +10,7 @@ from tff_fl import private_api, seeds
 from tff_fl.local import fast_recurrence, strided_convolutions
 from tff_fl.local.model_spec import ModelFn, ModelWeights, build_model
 from tff_fl.local.objective import Batch
+from tff_fl.shapes import with_shape
 
 Carry = TypeVar("Carry")
 _FAR_AHEAD = 2**62
@@ -136,7 +137,7 @@ class ClientModel:
 
 def assign(variables: Sequence[tf.Variable], values: Sequence[Any]) -> None:
     for variable, value in zip(variables, values, strict=True):
-        variable.assign(tf.ensure_shape(value, variable.shape), read_value=False)
+        variable.assign(with_shape(value, variable.shape), read_value=False)
 
 
 def fold(dataset: tf.data.Dataset, step: Callable[[Carry, Any], Carry], carry: Carry) -> Carry:

@@ -58,8 +58,9 @@ def _state_in(dtype: tf.DType, optimizer: Optimizer, weights: Sequence[Any]) -> 
 def take_step(
     optimizer: Optimizer, state: Any, weights: Sequence[Any], gradients: Sequence[Any]
 ) -> tuple[Any, list[Any]]:
-    """`optimizer.next`, which may branch on tensors in Python and so needs AutoGraph."""
-    return tf.function(optimizer.next)(state, list(weights), list(gradients))
+    """Any optimizer but SGD may branch on tensors in Python, and so needs AutoGraph."""
+    step = optimizer.next if private_api.is_sgd(optimizer) else tf.function(optimizer.next)
+    return step(state, list(weights), list(gradients))
 
 
 class Rates:

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_fl import autograph
 from tff_fl.choices import AVERAGES
 from tff_fl.local.model_spec import Delta
 from tff_fl.rounds.messages import Upload
-from tff_fl.rounds.tracing import at_clients, plain_computation, specs_of, zeros
+from tff_fl.rounds.tracing import at_clients, plain_computation, specs_of, type_of, zeros
 
 
 class MeanUpdate(NamedTuple):
@@ -51,9 +52,11 @@ def build_mean(
     def add(left: _Sums, right: _Sums) -> _Sums:
         return tf.nest.map_structure(tf.add, left, right)
 
-    sums_type = plain_computation(upload_type)(contribution).type_signature.result
-    zero = plain_computation(lambda: zeros(specs_of(sums_type)))
-    accumulate = plain_computation(sums_type, upload_type)(lambda s, u: add(s, contribution(u)))
+    traced = autograph.traced(contribution, specs_of(upload_type))
+    sum_specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, traced.structured_outputs)
+    sums_type = type_of(sum_specs)
+    zero = plain_computation(lambda: zeros(sum_specs))
+    accumulate = plain_computation(sums_type, upload_type)(lambda s, u: add(s, traced(u)))
     merge = plain_computation(sums_type, sums_type)(add)
 
     @plain_computation(sums_type)

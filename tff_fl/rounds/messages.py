@@ -45,5 +45,10 @@ class ClientOutput(NamedTuple):
 
 
 def size_in_bytes(tensors: Any) -> tf.Tensor:
-    sizes = [tf.size(each, tf.int64) * each.dtype.size for each in tf.nest.flatten(tensors)]
-    return tf.add_n(sizes or [tf.zeros([], tf.int64)])
+    known, others = 0, []
+    for each in tf.nest.flatten(tensors):
+        if (size := tf.TensorShape(each.shape).num_elements()) is None:
+            others.append(tf.size(each, tf.int64) * each.dtype.size)
+        else:
+            known += size * each.dtype.size
+    return tf.add_n([tf.constant(known, tf.int64), *others])

@@ -15,6 +15,7 @@ from tff_fl.local.optimizers import Optimizer, Schedule
 from tff_fl.rounds.mean import MeanUpdate
 from tff_fl.rounds.rule_chain import RuleChain
 from tff_fl.rounds.tracing import at_server, local_computation, plain_computation, type_of
+from tff_fl.shapes import with_shape
 
 GRAPH_LIMIT = 2**31 - 2**24  # A serialised graph holds 2 GiB, less room for its operations.
 
@@ -152,7 +153,7 @@ def _where_held(held: list[tf.Tensor], new: Any, old: Any, weights: list[tf.Tens
     if isinstance(new, list | tuple):
         if [getattr(slot, "shape", None) for slot in new] == [weight.shape for weight in weights]:
             return [
-                tf.ensure_shape(tf.where(mask, after, before), before.shape)
+                with_shape(tf.where(mask, after, before), before.shape)
                 for mask, after, before in zip(held, new, old, strict=True)
             ]
         return [_where_held(held, *pair, weights) for pair in zip(new, old, strict=True)]

@@ -25,7 +25,9 @@ from tff_fl.rounds.holding import Holding
 from tff_fl.rounds.messages import Slice
 from tff_fl.rounds.rule import Weights
 from tff_fl.rounds.tracing import local_computation, type_of
+from tff_fl.shapes import with_shape
 from tff_fl.slicing import plan_submodel
+from tff_fl.slicing.indexing import Consecutive
 from tff_fl.slicing.keep import Keep
 from tff_fl.slicing.matching import plan_matching
 from tff_fl.slicing.selection import Selection
@@ -43,7 +45,7 @@ class Tiers(Holding):
         submodel_fn: ModelFn | None,
         keep: TierKeeps | None,
         tier_of: TierOf | None = None,
-        selection: Selection = "static",
+        selection: Selection = "random",
         average: str = "holders",
         rescale: str = "sqrt",
     ) -> None:
@@ -122,7 +124,7 @@ class Tiers(Holding):
             (group, chosen[group] if group in chosen else tf.range(width))
             for group, width in self.widths.items()
         )
-        return self.spec.from_keras_order(plan.gather(full, chosen)), indices
+        return self.spec.from_keras_order(plan.gather(full, self._marked(chosen))), indices
 
     def client_model(self, tier: int, indices: Any) -> ClientModel:
         with private_api.outside_the_trace():
@@ -144,12 +146,15 @@ class Tiers(Holding):
     def gather(self, weights: Weights, indices: Any) -> Weights:
         others = [None] * len(self.spec.variables.non_trainable)
         full = self.spec.to_keras_order(ModelWeights(weights, others))
-        return self.spec.from_keras_order(self.plans[0].gather(full, indices)).trainable
+        return self.spec.from_keras_order(
+            self.plans[0].gather(full, self._marked(indices))
+        ).trainable
 
     def scatter(self, delta: Delta, indices: Any) -> Delta:
-        full = self._as_delta(self.plans[0].scatter(self.spec.to_keras_order(delta), indices))
+        narrow = self.spec.to_keras_order(delta)
+        full = self._as_delta(self.plans[0].scatter(narrow, self._marked(indices)))
         return tf.nest.map_structure(
-            lambda value, spec: tf.ensure_shape(value, spec.shape), full, self.spec.delta_specs
+            lambda value, spec: with_shape(value, spec.shape), full, self.spec.delta_specs
         )
 
     def held(self, indices: Any) -> Delta:
@@ -164,6 +169,9 @@ class Tiers(Holding):
             return self.spec.wrap(plan.scale_inputs(model, self.rescale))
 
         return narrow_model_fn
+
+    def _marked(self, indices: Any) -> Any:
+        return Consecutive(indices) if self.selection in ("static", "blocks") else indices
 
     def _as_delta(self, values: Sequence[Any]) -> Delta:
         return self.spec.changeable(self.spec.from_keras_order(values))

@@ -19,6 +19,7 @@ from tff_fl.rounds.narrower import narrower_model
 from tff_fl.rounds.rule import Weights
 from tff_fl.rounds.rule_chain import Link, RuleChain
 from tff_fl.rounds.rule_client import RuleClient
+from tff_fl.shapes import with_shape
 from tff_fl.slicing.keep import Keep
 
 
@@ -193,7 +194,7 @@ class Visit:
 
     def _dense(self, values: list[Any]) -> Weights:
         pairs = zip(values, self.received.trainable, strict=True)
-        return [tf.ensure_shape(tf.convert_to_tensor(value), like.shape) for value, like in pairs]
+        return [with_shape(value, like.shape) for value, like in pairs]
 
 
 def _depends_on(result: tf.Tensor, source: tf.Tensor) -> bool:

@@ -2,18 +2,27 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import tensorflow as tf
 
 from tff_fl.slicing import axes
 from tff_fl.slicing.axes import Axes, Axis, Chain, Product, Units
 
+_MOST_PADDED_AXES = 6  # TensorFlow's limit.
+
+
+class Consecutive(dict[str, Any]):
+    """Indices that are known to count up by one, which lets a cut copy whole stretches."""
+
 
 class Cut:
     """The positions that some kept units take along any axis. Weights share the work."""
 
-    def __init__(self, kept: Mapping[Units, tf.Tensor]) -> None:
-        self._kept = kept
+    def __init__(self, kept: Mapping[Units, tf.Tensor], consecutive: bool = False) -> None:
+        self._kept, self._consecutive = kept, consecutive
+        self._box = functools.cache(self._find_box)
+        self._margins = functools.cache(self._find_margins)
         self._positions = functools.cache(self._find_positions)
         self._sources = functools.cache(self._find_sources)
         self._mask = functools.cache(self._find_mask)
@@ -28,12 +37,20 @@ class Cut:
         ]
 
     def gather(self, full: tf.Tensor, weight: Axes) -> tf.Tensor:
+        if box := self._box(weight):
+            whole, margins, sizes = box
+            part = tf.slice(tf.reshape(full, whole), margins[:, 0], sizes)
+            return tf.reshape(part, [tf.size(self._positions(axis)) for axis in weight])
         # Outer axes first: they copy whole rows, and leave less for the slow innermost one.
         for number, axis in self._cut_axes(weight):
             full = _take(full, self._positions(axis), number, weight)
         return full
 
     def scatter(self, narrow: tf.Tensor, weight: Axes) -> tf.Tensor:
+        if box := self._box(weight):
+            _, margins, sizes = box
+            padded = tf.pad(tf.reshape(narrow, sizes), margins)
+            return tf.reshape(padded, list(map(axes.length, weight)))
         # TensorFlow scatters along the first axis only, so gather from a copy with a zero appended.
         cut_axes = self._cut_axes(weight)
         if not cut_axes:
@@ -57,6 +74,27 @@ class Cut:
 
     def _cut_axes(self, weight: Axes) -> list[tuple[int, Axis]]:
         return [(number, axis) for number, axis in enumerate(weight) if self._is_cut(axis)]
+
+    def _find_box(self, weight: Axes) -> tuple[list[int], tf.Tensor, list[Any]] | None:
+        """If the kept entries fill a box: the full shape, the box's margins, and its shape."""
+        factors = [
+            f for axis in weight for f in (axis.parts if isinstance(axis, Product) else [axis])
+        ]
+        cut = list(filter(self._is_cut, factors))
+        if not (self._consecutive and cut) or len(factors) > _MOST_PADDED_AXES:
+            return None
+        if not all(isinstance(factor, Units) for factor in cut):
+            return None
+        sizes, margins = zip(*map(self._margins, factors), strict=True)
+        return list(map(axes.length, factors)), tf.stack(margins), list(sizes)
+
+    def _find_margins(self, axis: Axis) -> tuple[Any, Any]:
+        """How many entries are kept, and how many lie before and after them."""
+        if not self._is_cut(axis):
+            return axes.length(axis), [0, 0]
+        units = self._positions(axis)
+        count = tf.size(units) if units.shape[0] is None else units.shape[0]
+        return count, tf.stack([units[0], axes.length(axis) - count - units[0]])
 
     def _find_positions(self, axis: Axis) -> tf.Tensor:
         """Where each entry of the narrow axis lies in the full one."""

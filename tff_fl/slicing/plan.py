@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tff_fl.nests import Array
 from tff_fl.slicing import axes, blocks, rescaling
-from tff_fl.slicing.indexing import Cut
+from tff_fl.slicing.indexing import Consecutive, Cut
 from tff_fl.slicing.keep import Keep, kept_counts
 from tff_fl.slicing.layout import Layout
 from tff_fl.slicing.selection import Selection, SelectionContext, as_index_vector, select
@@ -194,7 +194,7 @@ class SubmodelPlan:
                 raise ValueError(f"indices names {group!r}. The model's groups: {list(groups)}.")
             vector = as_index_vector(group, units, axes.length(groups[group]))
             kept[groups[group]] = tf.cast(vector, tf.int32)
-        return Cut(kept)
+        return Cut(kept, isinstance(indices, Consecutive))
 
     def _tensors(self, weights: Sequence[Any], shapes: Sequence[Sequence[int | None]]) -> list[Any]:
         tensors = [None if weight is None else tf.convert_to_tensor(weight) for weight in weights]

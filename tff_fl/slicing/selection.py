@@ -12,6 +12,7 @@ import tensorflow as tf
 from tff_fl import autograph
 from tff_fl.choices import SELECTIONS
 from tff_fl.seeds import Purpose, stream
+from tff_fl.shapes import with_shape
 from tff_fl.slicing.blocks import block_indices, checked_block_count
 from tff_fl.slicing.importance import unit_norms
 from tff_fl.slicing.layout import Layout
@@ -133,7 +134,7 @@ def _uniform(context: SelectionContext, *counters: tf.Tensor) -> dict[str, tf.Te
 
 def _highest(context: SelectionContext, scores: Mapping[str, tf.Tensor]) -> Indices:
     return {
-        group: tf.ensure_shape(tf.sort(tf.math.top_k(scores[group], count).indices), [count])
+        group: with_shape(tf.sort(tf.math.top_k(scores[group], count).indices), [count])
         for group, count in context.kept.items()
     }
 
