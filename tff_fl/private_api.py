@@ -3,7 +3,8 @@
 A port to other versions of those libraries starts here. `slicing`, which must not import TFF, also
 knows some Keras internals: in `recipes.py`, `names.py`, `rebuild.py`, `rescaling.py` and
 `rules/operations.py`.
-AutoGraph's are in `autograph.py`, and those of a dataset's subclass in `deferred.py`.
+AutoGraph's are in `autograph.py`, and those that two subclasses need in `deferred.py` and
+`bound.py`.
 """
 
 import atexit

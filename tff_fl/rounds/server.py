@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_fl import private_api
 from tff_fl.autograph import converted
+from tff_fl.bound import BoundComputation
 from tff_fl.local import optimizers
 from tff_fl.local.model_spec import Delta, ModelFn, ModelSpec, ModelWeights
 from tff_fl.local.optimizers import Optimizer, Schedule
@@ -83,22 +85,25 @@ class Server:
         self, first_aggregator: Callable[[], tff.Value], rules: RuleChain
     ) -> tff.Computation:
         """`( -> ServerState@SERVER)`"""
-        constants = constants_of((self.spec.variables, rules.server_states))
+        values = values_of((self.spec.variables, rules.server_states))
 
-        def first_state(aggregator: Any) -> ServerState | StateWithRules:
-            (weights, states), slots = constants(), self.initial_optimizer_state()
+        def first_state(given: Any, aggregator: Any) -> ServerState | StateWithRules:
+            weights, states = given
+            slots = self.initial_optimizer_state()
             if not (rules.server_states or rules.client_states):
                 return ServerState(weights, slots, aggregator, tf.constant(1))
             no_mark = tf.zeros([], tf.int64)
             return StateWithRules(weights, slots, aggregator, states, no_mark, tf.constant(1))
 
-        @tff.federated_computation
-        def initialize() -> tff.Value:
-            aggregator = first_aggregator()
-            traced = plain_computation(first_state, aggregator.type_signature.member)
-            return tff.federated_map(traced, aggregator)
+        values_type = type_of(tf.nest.map_structure(tf.TensorSpec.from_tensor, values))
 
-        return initialize
+        @tff.federated_computation(at_server(values_type))
+        def initialize(given: tff.Value) -> tff.Value:
+            aggregator = first_aggregator()
+            traced = plain_computation(first_state, values_type, aggregator.type_signature.member)
+            return tff.federated_map(traced, (given, aggregator))
+
+        return BoundComputation(initialize, values)
 
     def build_update(self, state_type: tff.Type, mean_type: tff.Type) -> tff.Computation:
         """`(<ServerState@SERVER, MeanUpdate@SERVER> -> ServerState@SERVER)`"""
@@ -166,11 +171,18 @@ def _where_held(held: list[tf.Tensor], new: Any, old: Any, weights: list[tf.Tens
 
 def constants_of(variables: Any) -> Callable[[], Any]:
     """Reads eager variables now, for a graph to hold as constants later."""
-    values = tf.nest.map_structure(lambda variable: variable.numpy(), variables)
-    size = sum(value.nbytes for value in tf.nest.flatten(values))
+    values = values_of(variables)
+    return lambda: tf.nest.map_structure(lambda value: tf.constant(value.numpy()), values)
+
+
+def values_of(variables: Any) -> Any:
+    """As they are now, with no copy until a variable changes. They must fit into a graph."""
+    with private_api.eagerly():
+        values = tf.nest.map_structure(tf.convert_to_tensor, variables)
+    size = sum(value.shape.num_elements() * value.dtype.size for value in tf.nest.flatten(values))
     if size > GRAPH_LIMIT:
         raise ValueError(
             f"The initial weights take {size / 2**30:.1f} GiB and a TFF computation holds under 2. "
             "Use a smaller model."
         )
-    return lambda: tf.nest.map_structure(tf.constant, values)
+    return values

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import tensorflow_federated as tff
 
+from tff_fl.bound import BoundComputation
 from tff_fl.runtime import arguments, compiler, passes, results, schedule, steps
 from tff_fl.runtime.cancellation import Cancellation, interruptibly
 
@@ -68,6 +69,8 @@ class _Context(tff.framework.SyncContext):
         self._server = server
 
     def invoke(self, comp: tff.Computation, arg: Any) -> Any:
+        if isinstance(comp, BoundComputation):
+            comp, arg = comp.function, comp.argument
         return interruptibly(self._server, functools.partial(self._invoke, comp, arg))
 
     def _invoke(self, comp: tff.Computation, arg: Any, cancellation: Cancellation) -> Any:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import cachetools  # type: ignore[import-untyped]
 import numpy as np
 
-from tff_fl.runtime.settings import configure_tensorflow
+from tff_fl.runtime.settings import configure_for
 
 if TYPE_CHECKING:
     from tff_fl.runtime import cancellation, passes, sequences
@@ -90,7 +90,7 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> Any:
 def _start() -> None:
     if not _PASSES:
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Workers may share a GPU.
-        configure_tensorflow()
+        configure_for(clients_at_once=1)
         import tff_fl.runtime.passes  # noqa: F401
 
 
