@@ -56,6 +56,7 @@ def test_help_shows_an_example_without_importing_tensorflow(binary):
         ("--data=nothing.npz", "does not exist"),
         ("--label_column=y", "not a table"),
         ("--clients_per_round=21", "20 training clients"),
+        ("--client_epochs_per_round=1000000000", "fewer epochs or steps"),
         ("--noise_multiplier=1", "--clip_norm"),
         ("--delta=0.001", "--noise_multiplier"),
         ("--clip_norm=1 --noise_multiplier=1 --average=holders", "--average=cohort"),
