@@ -34,7 +34,7 @@ OWN_REQUIREMENTS = [
     "psutil>=5.9",
     "scikit-learn>=1.3",
 ]
-BINARIES = ["emnist", "timeseries", "text", "sweep", "report", "benchmark"]
+BINARIES = ["emnist", "timeseries", "text", "convert", "sweep", "report", "benchmark"]
 
 setup(
     name="tff-fl",

@@ -19,23 +19,27 @@ from .tasks.classifier import classifier_fn
 
 MODELS = {name: name for name in ("cnn", "cnn_dropout", "mlp", "resnet18", "resnet34")}
 MODELS["2nn"] = "two_nn"
+TABLE_FLAGS = [
+    Flag("client_column", str, None, "A table's column of client names."),
+    Flag("label_column", str, None, "A table's column of classes."),
+    Flag("feature_columns", list, None, "By default all other columns.", brief=False),
+    Flag("decimal", (".", ","), None, "Where a table leaves its decimal mark open.", brief=False),
+    Flag("infinite_as_missing", bool, False, "Reads a table's inf as a gap.", brief=False),
+]
 _READER = [
     Flag("partition", PARTITIONS, None, "Natural if there is one."),
     Flag("num_clients", int, None, "Unless natural. By default 20, or 100 for large data."),
     Flag("validation_fraction", float, 0.0, "The share of training clients to hold out."),
-    Flag("client_column", str, None, "A table's column of client names."),
-    Flag("label_column", str, None, "A table's column of classes."),
-    Flag("feature_columns", list, None, "By default all other columns.", brief=False),
+    *TABLE_FLAGS[:3],
     Flag("scale_features", bool, True, "--noscale_features leaves them as they are.", brief=False),
-    Flag("decimal", (".", ","), None, "Where a table leaves its decimal mark open.", brief=False),
-    Flag("infinite_as_missing", bool, False, "Reads a table's inf as a gap.", brief=False),
+    *TABLE_FLAGS[3:],
     Flag("only_digits", bool, False, "Keeps classes 0 to 9.", brief=False),
     Flag("background", int, 0, "The value of blank pixels: 0 or 1.", brief=False),
     Flag("dirichlet_alpha", float, 0.5, "The lower, the more skewed.", brief=False),
 ]
 GROUPS = {
     "Data and model": [
-        Flag("data", str, "digits", "digits, emnist, an .npz, a CSV, or an IDX or LEAF folder."),
+        Flag("data", str, "digits", "digits, emnist, an .npz, a CSV, an .npy, IDX or LEAF folder."),
         Flag("model", str, None, f"{', '.join(MODELS)}, module:factory. Else cnn or mlp."),
         shrinking.FLAG,
         *_READER,

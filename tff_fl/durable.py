@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +21,21 @@ def replacing(path: Path) -> Iterator[Path]:
         _sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Gives a folder to fill, which becomes `path` when the block succeeds."""
+    draft = path.with_name(f"{DRAFT_PREFIX}{path.name}.{secrets.token_hex(4)}")
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for written in *draft.iterdir(), draft:
+            _sync(written)
+        draft.rename(path)  # It fails if something has been written to `path` meanwhile.
+        _sync(path.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:

@@ -4,6 +4,7 @@ from tff_fl.data.clients.federated_data import FederatedData
 from tff_fl.data.clients.population import Population
 from tff_fl.data.clients.scaling import Scaling
 from tff_fl.data.in_memory import from_arrays, from_client_data
+from tff_fl.data.mapped.conversion import convert
 from tff_fl.data.series.forecasting import SeriesData, load_series
 from tff_fl.data.sources import load
 from tff_fl.data.tables.labelled_table import from_frame
@@ -15,6 +16,7 @@ __all__ = [
     "Scaling",
     "SeriesData",
     "SpeechData",
+    "convert",
     "from_arrays",
     "from_client_data",
     "from_frame",

@@ -10,11 +10,14 @@ import numpy as np
 from tff_fl.choices import PARTITIONS
 from tff_fl.data.checks import listed, refuse_given, whole_number
 from tff_fl.data.clients import partitions
-from tff_fl.data.clients.examples import StoredExamples
+from tff_fl.data.clients.examples import Examples, StoredExamples
+from tff_fl.data.clients.features import choose_form
 from tff_fl.data.clients.federated_data import FederatedData, with_source
+from tff_fl.data.clients.groups import Groups, narrow
+from tff_fl.data.clients.names import Names
 from tff_fl.data.clients.pool import Pool
 from tff_fl.data.clients.population import Population
-from tff_fl.data.clients.scaling import Scaling, measure_scaling
+from tff_fl.data.mapped.examples import MappedExamples
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,58 +48,54 @@ class Dealing:
 class Holdings:
     """Who holds which rows. The clients that have training rows come first in `names`."""
 
-    names: Sequence[str]
-    train: list[np.ndarray]
-    test: dict[int, np.ndarray]
+    names: Names
+    train: Groups
+    test: Groups
 
     @classmethod
     def of_clients(
-        cls, names: Sequence[str], train: list[np.ndarray], test: list[np.ndarray], notes: list[str]
+        cls, names: Sequence[str], train: Groups, test: Groups, notes: list[str]
     ) -> "Holdings":
         """From each client's rows. One with nothing to train on must never fill a cohort's seat."""
-        training = [index for index, rows in enumerate(train) if len(rows)]
-        idle = [index for index, rows in enumerate(train) if not len(rows)]
-        if idle:
+        names = Names.of(names)
+        training, idle = np.flatnonzero(train.sizes()), np.flatnonzero(train.sizes() == 0)
+        if len(idle):
             notes.append(
                 f"Clients with no training example, which are never sampled: {len(idle)} "
-                f"({listed((names[index] for index in idle), 3)})."
+                f"({listed(names[idle], 3)})."
             )
-        order = training + [index for index in idle if len(test[index])]
-        return cls(
-            [names[index] for index in order],
-            [train[index] for index in training],
-            {id: test[index] for id, index in enumerate(order)},
-        )
+        order = np.concatenate([training, idle[test.sizes()[idle] > 0]])
+        return cls(names[order], train.renumbered(training), test.renumbered(order))
 
-    def hold_out(
-        self, fraction: float, seed: int
-    ) -> tuple[dict[int, np.ndarray], dict[int, np.ndarray]]:
+    def hold_out(self, fraction: float, seed: int) -> tuple[Groups, Groups]:
         """The rows of the clients that train, and those of the validation clients."""
-        held = partitions.choose_validation(len(self.train), fraction, seed)
-        training = {id: rows for id, rows in enumerate(self.train) if id not in held}
-        return training, {id: self.train[id] for id in held}
+        is_held = partitions.choose_validation(len(self.train), fraction, seed)
+        return self.train.only(~is_held), self.train.only(is_held)
 
 
 def deal(pool: Pool, options: Dealing) -> FederatedData:
-    train_rows, test_rows = _split(pool, options.seed)
-    holdings, settings = _partition(pool, train_rows, test_rows, options)
+    holdings, settings = _partition(pool, *_split(pool, options.seed), options)
     train, validation = holdings.hold_out(options.validation_fraction, options.seed)
     settings |= {"validation_fraction": options.validation_fraction, "seed": options.seed}
 
-    x, scaling = pool.x, None
-    imputed = pool.has_feature_rows and bool(np.isnan(x).any())
+    form, scaling, imputed = pool.form, None, False
     if pool.has_feature_rows:
-        x, scaling = _prepare_features(pool, np.concatenate(list(train.values())), options)
+        form = features = choose_form(pool, train.rows, options.scale_features)
+        scaling, imputed = features.scaling, features.filling is not None
         settings["scale_features"] = options.scale_features
     elif not options.scale_features:
         refuse_given(f"{pool.origin}, which holds no rows of features", scale_features=False)
 
-    examples = StoredExamples(x, pool.y)
+    examples: Examples
+    if pool.mapped and form:
+        examples = MappedExamples(pool.mapped, form, pool.y)
+    else:
+        examples = StoredExamples(form.apply(pool.x) if form else pool.x, pool.y)
     data = FederatedData(
         train=Population(examples, holdings.names, train),
         test=Population(examples, holdings.names, holdings.test),
         validation=Population(examples, holdings.names, validation) if validation else None,
-        input_shape=x.shape[1:],
+        input_shape=examples.content()[0].shape[1:],
         class_names=pool.class_names,
         feature_names=pool.feature_names,
         scaling=scaling,
@@ -106,12 +105,16 @@ def deal(pool: Pool, options: Dealing) -> FederatedData:
     )
     optional = {"owners": pool.owners, "is_test": pool.is_test, "kept": pool.kept}
     given = {name: array for name, array in optional.items() if array is not None}
-    names = [pool.class_names, pool.client_names, list(given)]
-    return with_source(data, names, [pool.x, pool.y, *given.values()])
+    names = Names.of(pool.client_names)
+    if pool.mapped:
+        described = [pool.class_names, pool.mapped.x.identity, list(given)]
+        return with_source(data, described, [pool.y, names.as_array(), *given.values()])
+    described = [pool.class_names, names.as_list(), list(given)]
+    return with_source(data, described, [pool.x, pool.y, *given.values()])
 
 
 def _split(pool: Pool, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    rows = np.arange(len(pool.x)) if pool.kept is None else pool.kept
+    rows = narrow(np.arange(len(pool.x)) if pool.kept is None else pool.kept)
     if pool.is_test is not None:
         is_test = pool.is_test[rows]
         if is_test.all() or not is_test.any():
@@ -155,9 +158,9 @@ def _partition(
     else:
         alpha = settings["dirichlet_alpha"] = options.dirichlet_alpha or 0.5
         owners = partitions.deal_dirichlet(pool.y[train_rows], count, alpha, options.seed)
-    names = [*map(str, range(count)), "all"]
-    train = partitions.group_rows(train_rows, owners, count)
-    return Holdings(names, train, {count: test_rows}), settings
+    names = Names(np.append(np.arange(count).astype(f"U{len(str(count))}"), "all"))
+    train = Groups.by_owner(train_rows, owners, count)
+    return Holdings(names, train, Groups.of({count: test_rows})), settings
 
 
 def _natural_holdings(
@@ -174,29 +177,7 @@ def _natural_holdings(
             "leave it out, or set partition to iid, dirichlet or shards."
         )
     train, test = (
-        partitions.group_rows(rows, pool.owners[rows], len(pool.client_names))
+        Groups.by_owner(rows, pool.owners[rows], len(pool.client_names))
         for rows in (train_rows, test_rows)
     )
     return Holdings.of_clients(pool.client_names, train, test, pool.notes)
-
-
-def _prepare_features(
-    pool: Pool, train_rows: np.ndarray, options: Dealing
-) -> tuple[np.ndarray, Scaling | None]:
-    """Fills gaps and standardises in float64, where a large offset costs no precision."""
-    x = pool.x.astype(np.float64)
-    pool.check_finite(x, "a feature", allow_nan=True)
-    names = pool.feature_names or tuple(map(str, range(x.shape[1])))
-    scaling = measure_scaling([x[train_rows]], names)
-    is_missing = np.isnan(x)
-    if is_missing.any():
-        np.copyto(x, scaling.mean, where=is_missing)
-        pool.notes.append(
-            f"Missing values replaced by their column's training mean: {is_missing.sum()}, "
-            f"in {listed(np.array(names)[is_missing.any(axis=0)])}."
-        )
-    if not options.scale_features:
-        return x.astype(np.float32), None
-    x -= scaling.mean
-    x /= scaling.std
-    return x.astype(np.float32), scaling

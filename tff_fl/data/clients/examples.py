@@ -22,10 +22,11 @@ class StoredExamples:
     y: np.ndarray
 
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        x = self.x.take(rows, axis=0)
-        if x.dtype == np.uint8:
-            x = np.divide(x, np.float32(255), dtype=np.float32)
-        return x, self.y.take(rows, axis=0)
+        return as_model_input(self.x.take(rows, axis=0)), self.y.take(rows, axis=0)
 
     def content(self) -> tuple[np.ndarray, ...]:
         return self.x, self.y
+
+
+def as_model_input(x: np.ndarray) -> np.ndarray:
+    return np.divide(x, np.float32(255), dtype=np.float32) if x.dtype == np.uint8 else x

@@ -8,10 +8,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tff_fl.data.blocks import block_slices
+from tff_fl.data.clients.names import Names
 from tff_fl.data.clients.population import Population
 from tff_fl.data.clients.scaling import Scaling
+from tff_fl.data.files import MAX_ARRAY_BYTES
+from tff_fl.data.mapped.examples import MappedExamples
 
 Data = TypeVar("Data", bound="FederatedData")
+_VALUES_PER_HOLDER = 32  # An id and a name, as objects, take about the room of so many numbers.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,15 +54,55 @@ class FederatedData:
         return None if self.class_names is None else len(self.class_names)
 
     def fingerprint(self) -> str:
-        """A hex digest of the examples and of who holds which. File names play no part."""
-        arrays = [*self.train._examples.content(), *(self.scaling or ())]
-        holders = []
-        for population in (self.train, self.test, self.validation):
-            if population is not None:
-                ids = population.ids.tolist()
-                holders.append([(id, population.name(id)) for id in ids])
-                arrays += [population._rows_of(id).astype(np.int64) for id in ids]
-        return _digest([self.class_names, holders], arrays)
+        """A hex digest of the examples and of who holds which. File names play no part.
+
+        Memory-mapped inputs are not read for it, so it differs from that of their source.
+        """
+        examples = self.train._examples
+        if not isinstance(examples, MappedExamples):
+            return _fingerprint_of_content(self)
+        arrays = [*examples.stand_ins(), *(self.scaling or ())]
+        for population in _populations(self):
+            groups, names = population._rows, Names.of(population._names)
+            arrays += [population.ids, names[population.ids].as_array()]
+            arrays += [groups.sizes(), groups.rows]
+        return _digest([self.class_names], arrays)
+
+
+def fingerprint_in_memory(data: FederatedData) -> str | None:
+    """For mapped data that an .npz could hold, the fingerprint of that .npz. It reads all of it."""
+    examples = data.train._examples
+    if isinstance(examples, MappedExamples) and examples.x.file.array.nbytes <= MAX_ARRAY_BYTES:
+        return _fingerprint_of_content(data)
+    return None
+
+
+def _populations(data: FederatedData) -> list[Population]:
+    return [each for each in (data.train, data.test, data.validation) if each is not None]
+
+
+def _fingerprint_of_content(data: FederatedData) -> str:
+    """`_digest` of the holders' names, the content, and each client's rows as an int64 array."""
+    arrays = [*data.train._examples.content(), *(data.scaling or ())]
+    populations = _populations(data)
+
+    def holders(population: Population) -> str:
+        names = Names.of(population._names)[population.ids]
+        blocks = (
+            json.dumps(list(zip(population.ids[at].tolist(), names[at].as_list(), strict=True)))
+            for at in block_slices((len(names), _VALUES_PER_HOLDER))
+        )
+        return f"[{', '.join(block[1:-1] for block in blocks)}]"
+
+    digest = hashlib.sha256(f"[{json.dumps(data.class_names)}, ".encode())
+    digest.update(f"[{', '.join(map(holders, populations))}], ".encode())
+    digest.update(json.dumps(_layout(arrays))[:-1].encode())
+    for population in populations:
+        sizes = population._rows.sizes().tolist()
+        entries = {size: f', ["<i8", [{size}]]' for size in set(sizes)}
+        digest.update("".join(map(entries.__getitem__, sizes)).encode())
+    digest.update(b"]]")
+    return _finished(digest, [*arrays, *(p._rows.rows.astype(np.int64) for p in populations)])
 
 
 def with_source(data: Data, names: Any, arrays: Sequence[np.ndarray]) -> Data:
@@ -72,8 +117,15 @@ def source_digest(data: FederatedData) -> str | None:
 
 
 def _digest(names: list[Any], arrays: Sequence[np.ndarray]) -> str:
-    layout = [(array.dtype.str, array.shape) for array in arrays]
-    digest = hashlib.sha256(json.dumps([*names, layout]).encode())
+    return _finished(hashlib.sha256(json.dumps([*names, _layout(arrays)]).encode()), arrays)
+
+
+def _layout(arrays: Sequence[np.ndarray]) -> list[tuple[str, tuple[int, ...]]]:
+    return [(array.dtype.str, array.shape) for array in arrays]
+
+
+def _finished(digest: Any, arrays: Sequence[np.ndarray]) -> str:
     for array in arrays:
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
+        for block in block_slices(array.shape) if array.shape else [...]:
+            digest.update(np.ascontiguousarray(array[block]).reshape(-1).view(np.uint8).data)
+    return str(digest.hexdigest())

@@ -90,8 +90,10 @@ def warn_of_measurements(
     )
 
 
-def _refuse_measurements(labels: np.ndarray, where: Callable[[int], str]) -> None:
-    distinct = np.unique(labels[np.isfinite(labels)]).astype(np.float64)
+def _refuse_measurements(
+    labels: np.ndarray, distinct: np.ndarray, where: Callable[[int], str]
+) -> None:
+    distinct = distinct[np.isfinite(distinct)].astype(np.float64)
     is_no_class = (distinct < 0) | (distinct % 1 != 0)
     # A single odd value is a slip or a code for "unknown", which `check_indices` points out.
     if is_no_class.sum() > 1:
@@ -115,7 +117,8 @@ def _from_one_hot(labels: np.ndarray, where: Callable[[int], str]) -> np.ndarray
 def _from_numbers(
     labels: np.ndarray, where: Callable[[int], str], notes: list[str], names: tuple[str, ...] | None
 ) -> tuple[np.ndarray, tuple[str, ...]]:
-    _refuse_measurements(labels, where)
+    distinct = np.unique(labels)
+    _refuse_measurements(labels, distinct, where)
     check_indices(labels, where, "label")
     largest = int(labels.max())
     if names is not None:
@@ -125,16 +128,15 @@ def _from_numbers(
                 f"{len(names)} class_names; name every class."
             )
         return labels, names
-    distinct, positions = np.unique(labels, return_inverse=True)
     if len(distinct) == 1:
-        return positions, (str(largest),)
+        return np.zeros(len(labels), np.int32), (str(largest),)
     # Codes such as 2019 and 2020 would ask for a model with thousands of idle outputs.
     if largest > max(_LARGEST_SPARSE_INDEX, 10 * len(distinct)):
         notes.append(
             f"The {len(distinct)} labels run up to {largest}, so they are taken as class names "
             "and numbered from 0."
         )
-        return positions, tuple(str(int(label)) for label in distinct)
+        return distinct.searchsorted(labels), tuple(str(int(label)) for label in distinct)
     if unused := np.setdiff1d(np.arange(largest + 1), distinct).tolist():
         shown = listed(unused, 10).replace("'", "")
         which = f"class {shown} has" if len(unused) == 1 else f"classes {shown} have"

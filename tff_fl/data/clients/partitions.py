@@ -1,27 +1,26 @@
 """Who holds which rows: artificial partitions, the test split and the validation clients."""
 
+import heapq
+
 import numpy as np
 
+from tff_fl.data.clients.groups import Groups, narrow
 from tff_fl.data.clients.streams import Draw, stream
-
-
-def group_rows(rows: np.ndarray, owners: np.ndarray, count: int) -> list[np.ndarray]:
-    """For each of `count` owners, its `rows` in their given order."""
-    ends = np.cumsum(np.bincount(owners, minlength=count))
-    return np.split(rows[np.argsort(owners, kind="stable")], ends[:-1])
 
 
 def hold_out_fifth(owners: np.ndarray, seed: int) -> np.ndarray:
     """Marks a fifth of each owner's rows, to the nearest row: none of one or two."""
-    shuffled = stream(seed, Draw.TEST_SPLIT).permutation(len(owners))
+    shuffled = narrow(stream(seed, Draw.TEST_SPLIT).permutation(len(owners)))
+    groups = Groups.by_owner(shuffled, owners[shuffled], int(owners.max()) + 1)
+    fifths = (groups.sizes() + 2) // 5
+    runs = np.column_stack([fifths, groups.sizes() - fifths]).reshape(-1)
     is_test = np.zeros(len(owners), bool)
-    for rows in group_rows(shuffled, owners[shuffled], owners.max() + 1):
-        is_test[rows[: round(len(rows) / 5)]] = True
+    is_test[groups.rows] = np.tile([True, False], len(groups)).repeat(runs)
     return is_test
 
 
-def choose_validation(count: int, fraction: float, seed: int) -> set[int]:
-    """The ids to hold out of `count` training clients: at least one, unless `fraction` is 0."""
+def choose_validation(count: int, fraction: float, seed: int) -> np.ndarray:
+    """Marks those to hold out of `count` training clients: at least one, unless `fraction` is 0."""
     if not 0 <= fraction < 1:
         raise ValueError(f"validation_fraction must be at least 0 and below 1, not {fraction}.")
     held = max(1, round(fraction * count)) if fraction else 0
@@ -29,7 +28,9 @@ def choose_validation(count: int, fraction: float, seed: int) -> set[int]:
         raise ValueError(
             f"validation_fraction={fraction} leaves none of the {count} clients to train; lower it."
         )
-    return set(stream(seed, Draw.VALIDATION).permutation(count)[:held].tolist())
+    is_held = np.zeros(count, bool)
+    is_held[stream(seed, Draw.VALIDATION).permutation(count)[:held]] = True
+    return is_held
 
 
 def deal_iid(size: int, count: int, seed: int) -> np.ndarray:
@@ -52,13 +53,23 @@ def deal_dirichlet(labels: np.ndarray, count: int, alpha: float, seed: int) -> n
     """Each row's client. Every class is shared out in proportions drawn from Dirichlet(alpha)."""
     generator = stream(seed, Draw.PARTITION)
     owners = np.empty(len(labels), np.int64)
-    for rows in group_rows(np.arange(len(labels)), labels, labels.max() + 1):
+    for rows in Groups.by_owner(np.arange(len(labels)), labels, labels.max() + 1).values():
         shares = generator.dirichlet(np.full(count, alpha))
         owners[rows] = generator.choice(count, len(rows), p=shares)
-    # A client that drew nothing takes one row of the largest, so that all `count` can train.
-    sizes = np.bincount(owners, minlength=count)
-    for empty in np.flatnonzero(sizes == 0):
-        largest = sizes.argmax()
-        owners[generator.choice(np.flatnonzero(owners == largest))] = empty
-        sizes[largest] -= 1
+    _fill_empty_clients(owners, count, generator)
     return owners
+
+
+def _fill_empty_clients(owners: np.ndarray, count: int, generator: np.random.Generator) -> None:
+    """A client that drew nothing takes one row of the largest, so that all `count` can train."""
+    groups = Groups.by_owner(np.arange(len(owners)), owners, count)
+    sizes = groups.sizes()
+    empty = np.flatnonzero(sizes == 0).tolist()
+    givers = np.argsort(-sizes, kind="stable")[: len(empty)].tolist()
+    largest_first = [(-int(sizes[id]), id) for id in givers]  # Being sorted, it is a heap.
+    for taker in empty:
+        negative_size, giver = largest_first[0]
+        rows, at = groups[giver], generator.integers(-negative_size)
+        owners[rows[at]] = taker
+        rows[at:-1] = rows[at + 1 :]
+        heapq.heapreplace(largest_first, (negative_size + 1, giver))

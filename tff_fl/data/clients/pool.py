@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tff_fl.data.clients.labels import encode_labels, warn_of_measurements
-from tff_fl.data.clients.names import number_names
+from tff_fl.data.clients.names import number_clients
+from tff_fl.data.mapped.examples import Files, Form
 
 
 @dataclasses.dataclass
@@ -19,13 +20,18 @@ class Pool:
     y: np.ndarray
     class_names: tuple[str, ...] | None = None
     owners: np.ndarray | None = None  # Positions in `client_names`.
-    client_names: tuple[str, ...] = ()
+    client_names: Sequence[str] = ()
     is_test: np.ndarray | None = None
     feature_names: tuple[str, ...] | None = None
     # The examples in use, if not all. Selecting them from `x` would copy the pixels.
     kept: np.ndarray | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # What is known of `x` without reading it: `levels` and `blank` of pixels, `missing` features.
+    survey: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # The files, if `x` is a map of one. Then `form` waits until examples are taken.
+    mapped: Files | None = None
+    form: Form | None = None
 
     def __post_init__(self) -> None:
         if self.x.ndim < 2 or self.x.size == 0 or self.x.dtype.kind not in "biuf":
@@ -37,7 +43,7 @@ class Pool:
 
     @property
     def has_feature_rows(self) -> bool:
-        return self.x.ndim == 2 and self.x.dtype.kind == "f"
+        return self.x.ndim == 2 and (self.x.dtype.kind == "f" or self.mapped is not None)
 
     def where(self, row: int) -> str:
         """Names an example as its user would look for it."""
@@ -53,21 +59,26 @@ class Pool:
 
     def assign_clients(self, clients: Any) -> None:
         self._check_length("client names", np.shape(clients))
-        owners, names = number_names(clients)
-        if "" in names:
-            row = int(np.argmax(owners == names.index("")))
+        owners, names = number_clients(clients)
+        if names.array.dtype.kind in "UO" and (is_blank := names.array == "").any():
+            row = int(np.argmax(owners == is_blank.argmax()))
             raise ValueError(f"{self.where(row)}: the client has no name; give it one.")
         self.owners, self.client_names = owners, names
 
     def mark_test(self, is_test: Any) -> None:
         marks = np.asarray(is_test)
         self._check_length("is_test values", marks.shape)
-        if marks.dtype.kind not in "biuf" or not np.isin(marks, (0, 1)).all():
+        if marks.dtype.kind not in "biuf" or ((marks != 0) & (marks != 1)).any():
             raise ValueError(f"{self.origin}: is_test must hold only True and False, or 1 and 0.")
         self.is_test = marks.astype(bool)
 
-    def check_finite(self, values: np.ndarray, noun: str, *, allow_nan: bool = False) -> None:
-        """Refuses what is not finite in float32, without an array of the size of `values`."""
+    def check_finite(
+        self, values: np.ndarray, noun: str, *, allow_nan: bool = False, step: int = 1
+    ) -> None:
+        """Refuses what is not finite in float32, without an array of the size of `values`.
+
+        They are those of every `step`th example.
+        """
         if values.dtype.kind != "f":
             return
         axes = tuple(range(1, values.ndim))
@@ -79,7 +90,7 @@ class Pool:
         if is_bad.any():
             cause = "infinite or beyond float32" if allow_nan else "NaN, infinite or beyond float32"
             raise ValueError(
-                f"{self.where(int(is_bad.argmax()))}: {noun} is {cause}; "
+                f"{self.where(step * int(is_bad.argmax()))}: {noun} is {cause}; "
                 "correct it or remove the example."
             )
 

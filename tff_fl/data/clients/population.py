@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tff_fl.data.checks import whole_number
 from tff_fl.data.clients.examples import Examples
+from tff_fl.data.clients.groups import Groups
 from tff_fl.data.clients.streams import Draw, stream
 
 if TYPE_CHECKING:
@@ -32,9 +33,10 @@ class Population:
     ) -> None:
         self._examples = examples
         self._names = names
-        self._rows = dict(sorted(rows.items()))
-        self._ids = np.array(list(self._rows), np.int32)
-        self._ids.flags.writeable = False
+        self._rows = Groups.of(rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._examples, self._names, self._rows)  # Without the caches.
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -42,14 +44,16 @@ class Population:
     def __repr__(self) -> str:
         return f"Population({len(self)} clients, {self.num_examples} examples)"
 
-    @property
+    @functools.cached_property
     def ids(self) -> np.ndarray:
         """The clients' ids, ascending, as int32."""
-        return self._ids
+        ids = self._rows.ids().astype(np.int32)
+        ids.flags.writeable = False
+        return ids
 
-    @functools.cached_property
+    @property
     def num_examples(self) -> int:
-        return sum(map(len, self._rows.values()))
+        return len(self._rows.rows)
 
     @functools.cached_property
     def element_spec(self) -> "tuple[tf.TensorSpec, tf.TensorSpec]":
@@ -77,7 +81,7 @@ class Population:
                 f"ask for at most {len(self)}."
             )
         generator = stream(seed, Draw.SAMPLE, whole_number("round", round, minimum=0))
-        return generator.choice(self._ids, count, replace=False)
+        return generator.choice(self.ids, count, replace=False)
 
     def dataset(
         self,
@@ -122,9 +126,9 @@ class Population:
         """
         whole_number("batch_size", batch_size, minimum=1)
         if by_client:
-            held = (id for id in self._rows if self.size(id))
+            held = map(int, self.ids[self._rows.sizes() > 0])
             return ((id, self._deferred(Population._in_order, id, batch_size)) for id in held)
-        chunks = range(len(self._chunks) if self.num_examples else 0)
+        chunks = range(self._chunk_count)
         return ((at, self._deferred(Population._chunk, at, batch_size)) for at in chunks)
 
     def _deferred(
@@ -156,17 +160,18 @@ class Population:
         return self._batches(self._rows_of(id), [batch_size])
 
     def _chunk(self, at: int, batch_size: int) -> "tf.data.Dataset":
-        return self._batches(self._chunks[at], [batch_size])
+        size, longer = divmod(self.num_examples, self._chunk_count)
+        start, end = (place * size + min(place, longer) for place in (at, at + 1))
+        return self._batches(self._rows.rows[start:end], [batch_size])
 
     @functools.cached_property
     def _example_bytes(self) -> int:
         return sum(a.itemsize * math.prod(a.shape[1:]) for a in self._examples.take(_NO_ROWS))
 
     @functools.cached_property
-    def _chunks(self) -> list[np.ndarray]:
-        rows = np.concatenate([_NO_ROWS, *self._rows.values()])
+    def _chunk_count(self) -> int:
         most = max(1, min(_CHUNK_EXAMPLES, _CHUNK_BYTES // max(1, self._example_bytes)))
-        return np.array_split(rows, max(1, math.ceil(len(rows) / most)))
+        return math.ceil(self.num_examples / most)
 
     def _batches(self, rows: np.ndarray, sizes: Sequence[int]) -> "tf.data.Dataset":
         from tff_fl.data.clients.batches import cut_into_batches
@@ -174,6 +179,7 @@ class Population:
         return cut_into_batches(*self._examples.take(rows), sizes, self.element_spec)
 
     def _rows_of(self, id: int) -> np.ndarray:
-        if id not in self._rows:
+        rows = self._rows.get(id)
+        if rows is None:
             raise ValueError(f"This population has no client {id!r}; choose one of its `ids`.")
-        return self._rows[id]
+        return rows

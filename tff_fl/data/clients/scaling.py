@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tff_fl.data.blocks import block_slices
+
 
 class Scaling(NamedTuple):
     """A model sees `(value - mean) / std`. Both are float64, with one entry per column."""
@@ -19,7 +21,32 @@ def measure_scaling(
     add_up: Callable[[list[np.ndarray]], np.ndarray] = lambda sums: np.sum(sums, axis=0),
 ) -> Scaling:
     """The scaling of the pooled `[rows, columns]` parts, NaN aside. Only sums leave a part."""
-    count, total, _ = add_up([_sums(part) for part in parts])
+    return _from_sums(lambda centre: add_up([_sums(part - centre) for part in parts]), names)
+
+
+def measure_rows(x: np.ndarray, rows: np.ndarray, names: Sequence[str]) -> Scaling:
+    """`measure_scaling([x[rows]], names)` to the last bit, with few rows in memory at a time."""
+    # NumPy adds row after row, which can go on from a subtotal. A lone column it adds in pairs.
+    blocks = list(block_slices((len(rows), x.shape[1]))) if x.shape[1] > 1 else [slice(None)]
+
+    def sums_around(centre: np.ndarray | float) -> np.ndarray:
+        count, total, squares = np.zeros((3, x.shape[1]))
+        for at, block in enumerate(blocks):
+            values = np.ascontiguousarray(x[rows[block]], np.float64) - centre
+            count += np.sum(~np.isnan(values), axis=0)
+            total, squares = (
+                np.nansum(np.vstack([subtotal, terms]) if at else terms, axis=0)
+                for subtotal, terms in ((total, values), (squares, values**2))
+            )
+        return np.stack([count, total, squares])
+
+    return _from_sums(sums_around, names)
+
+
+def _from_sums(
+    sums_around: Callable[[np.ndarray | float], np.ndarray], names: Sequence[str]
+) -> Scaling:
+    count, total, _ = sums_around(0.0)
     if not count.all():
         raise ValueError(
             f"Column {names[int(count.argmin())]!r} has no value in the training rows; "
@@ -27,7 +54,7 @@ def measure_scaling(
         )
     # Squares summed around zero would cancel for a column such as 1e9 ± 1, so sum a second time.
     centre = total / count
-    _, offset, squares = add_up([_sums(part - centre) for part in parts]) / count
+    _, offset, squares = sums_around(centre) / count
     std = np.sqrt(np.maximum(squares - offset**2, 0))
     is_constant = std <= 1e-15 * np.abs(centre)
     return Scaling(centre + offset, np.where(is_constant, 1.0, std))

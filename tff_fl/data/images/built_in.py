@@ -19,7 +19,9 @@ def read_digits() -> Pool:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    pool = Pool("digits", (digits.images / 16).astype(np.float32), digits.target)
+    pool = Pool(
+        "digits", (digits.images / 16).astype(np.float32), digits.target, survey={"blank": 0}
+    )
     pool.classify()
     return pool
 
@@ -49,7 +51,8 @@ def read_emnist(only_digits: bool) -> Pool:
             "truncated, so delete it and try again."
         ) from error
     sizes = [len(batch) for batch in labels]
-    pool = Pool(str(cache), join_compacted(pixels), np.concatenate(labels))
+    pool = Pool(str(cache), join_compacted(pixels), np.concatenate(labels), survey={"blank": 1})
+    pool.settings["only_digits"] = only_digits
     pool.assign_clients(np.array(names, object).repeat(sizes))
     pool.mark_test(np.repeat(marks, sizes))
     pool.classify(list(EMNIST_CLASSES["digits" if only_digits else "byclass"]))

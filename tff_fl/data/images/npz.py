@@ -10,9 +10,12 @@ import numpy as np
 from tff_fl.data import files
 from tff_fl.data.checks import first_line, listed
 from tff_fl.data.clients.labels import check_indices
-from tff_fl.data.clients.names import number_names
+from tff_fl.data.clients.names import number_clients
 from tff_fl.data.clients.pool import Pool
 
+INPUTS, LABELS = ("pixels", "images", "x"), ("label", "labels", "y")
+_CLIENTS = ("client_index", "client", "clients", "client_id")
+OPTIONAL = (*_CLIENTS, "client_ids", "is_test", "class_names")
 _KERAS_NAMES = ("x_train", "x_test", "y_train", "y_test")
 # What zipfile and NumPy raise on damaged members and headers. RuntimeError means a password.
 _DAMAGE = (
@@ -27,7 +30,11 @@ _DAMAGE = (
 
 
 def read_npz(path: Path) -> Pool:
-    arrays = _read_arrays(path)
+    return pool_arrays(path, _read_arrays(path))
+
+
+def pool_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Pool:
+    """Gives each array the role that its name says."""
     found = listed(arrays)
 
     def take(*names: str) -> np.ndarray | None:
@@ -36,7 +43,7 @@ def read_npz(path: Path) -> Pool:
     if all(name in arrays for name in _KERAS_NAMES):
         pool = _join_halves(path, *(arrays.pop(name) for name in _KERAS_NAMES))
     else:
-        x, y = take("pixels", "images", "x"), take("label", "labels", "y")
+        x, y = take(*INPUTS), take(*LABELS)
         if x is None or y is None:
             raise ValueError(
                 f"{path} holds the arrays {found}; name the inputs 'pixels' and the labels 'label'."
@@ -45,7 +52,7 @@ def read_npz(path: Path) -> Pool:
         if (is_test := take("is_test")) is not None:
             pool.mark_test(is_test)
 
-    if (clients := take("client_index", "client", "clients", "client_id")) is not None:
+    if (clients := take(*_CLIENTS)) is not None:
         pool.assign_clients(clients)
         if clients.dtype.kind in "iuf" and (names := take("client_ids")) is not None:
             _name_clients(pool, clients, names.reshape(-1))
@@ -106,7 +113,7 @@ def _name_clients(pool: Pool, indices: np.ndarray, names: np.ndarray) -> None:
             f"{pool.origin}: client_index reaches {indices.max()} but client_ids has only "
             f"{len(names)} names; name every client."
         )
-    positions, pool.client_names = number_names(names)
+    positions, pool.client_names = number_clients(names)
     if len(pool.client_names) < len(names):
         raise ValueError(f"{pool.origin}: client_ids repeats a name; give each client its own.")
-    pool.owners = positions[indices.astype(np.int64)]
+    pool.owners = positions[indices.astype(np.int64, copy=False)]

@@ -12,7 +12,7 @@ from tff_fl.choices import TARGETS
 from tff_fl.data.checks import listed, refuse_given, whole_number
 from tff_fl.data.clients.dealing import Holdings
 from tff_fl.data.clients.federated_data import FederatedData, with_source
-from tff_fl.data.clients.partitions import group_rows
+from tff_fl.data.clients.groups import Groups
 from tff_fl.data.clients.population import Population
 from tff_fl.data.clients.scaling import Scaling, federated_adder, measure_scaling
 from tff_fl.data.series import windows
@@ -184,8 +184,8 @@ def _cut(
             f"of {len(possible)}."
         )
 
-    def by_client(rows: np.ndarray) -> list[np.ndarray]:
-        return group_rows(rows, readings.owners[rows], len(readings.client_names))
+    def by_client(rows: np.ndarray) -> Groups:
+        return Groups.by_owner(rows, readings.owners[rows], len(readings.client_names))
 
     holdings = Holdings.of_clients(
         readings.client_names,

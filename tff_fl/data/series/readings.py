@@ -10,8 +10,8 @@ import pandas as pd
 
 from tff_fl.data import files
 from tff_fl.data.checks import listed, refuse_given
+from tff_fl.data.clients.groups import Groups
 from tff_fl.data.clients.names import lookalike_notes, number_names
-from tff_fl.data.clients.partitions import group_rows
 from tff_fl.data.tables import column_roles, numeric, table_file, timestamps
 from tff_fl.data.tables.table import Table, column_key, tidy
 
@@ -38,6 +38,8 @@ def read_tables(path: Path, expected: Sequence[str]) -> list[tuple[str, Table]]:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist; give a CSV, or a folder of them.")
     paths = files.files_in(path, ".csv", ".tsv") if path.is_dir() else [path]
+    if not paths and files.files_in(path, ".npy"):
+        raise ValueError(f"{path} holds .npy arrays, and time series are read only from CSV files.")
     if not paths:
         raise FileNotFoundError(f"{path} holds no .csv or .csv.gz file; add one per client.")
     named: dict[str, Path] = {}
@@ -89,7 +91,7 @@ def gather_readings(
         )
     )
     notes += lookalike_notes("clients", client_names)
-    groups = group_rows(np.arange(len(owners)), owners, len(client_names))
+    groups = list(Groups.by_owner(np.arange(len(owners)), owners, len(client_names)).values())
 
     reasons: dict[str, str] = {}
     if feature_columns is None:

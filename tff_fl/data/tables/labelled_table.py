@@ -8,9 +8,9 @@ import pandas as pd
 from tff_fl.data.checks import listed
 from tff_fl.data.clients.dealing import Dealing, deal
 from tff_fl.data.clients.federated_data import FederatedData
+from tff_fl.data.clients.groups import Groups
 from tff_fl.data.clients.labels import encode_labels, warn_of_measurements
 from tff_fl.data.clients.names import lookalike_notes, number_names
-from tff_fl.data.clients.partitions import group_rows
 from tff_fl.data.clients.pool import Pool
 from tff_fl.data.tables import column_roles, numeric
 from tff_fl.data.tables.table import Table
@@ -93,7 +93,7 @@ def pool_table(
     taken = [client, label, split]
     chosen = column_roles.as_names(feature_columns)
     if chosen is None:
-        groups = group_rows(np.arange(len(table)), owners, owners.max() + 1)
+        groups = list(Groups.by_owner(np.arange(len(table)), owners, owners.max() + 1).values())
         chosen = _default_features(table, taken, groups, read_numbers, notes)
     columns = table.find_all(chosen, "feature_columns")
     column_roles.refuse_overlap("feature_columns", columns, taken)

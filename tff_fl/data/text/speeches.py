@@ -14,6 +14,7 @@ from tff_fl.data.clients import partitions
 from tff_fl.data.clients.dealing import Holdings
 from tff_fl.data.clients.examples import StoredExamples
 from tff_fl.data.clients.federated_data import FederatedData, with_source
+from tff_fl.data.clients.groups import Groups
 from tff_fl.data.clients.names import lookalike_notes, number_names
 from tff_fl.data.clients.population import Population
 from tff_fl.data.text.script import Speech, read_script
@@ -86,12 +87,12 @@ def load_speeches(
     lengths = [len(speech.words) for speech in speeches]
     owners, is_test = np.repeat(speakers, lengths), np.repeat(held_out, lengths)
     train, test = (
-        partitions.group_rows(rows, owners[rows], len(names))
+        Groups.by_owner(rows, owners[rows], len(names))
         for rows in (np.flatnonzero(~is_test), np.flatnonzero(is_test))
     )
     holdings = Holdings.of_clients(names, train, test, notes)
     data = SpeechData(
-        train=Population(examples, holdings.names, dict(enumerate(holdings.train))),
+        train=Population(examples, holdings.names, holdings.train),
         test=Population(examples, holdings.names, holdings.test),
         validation=None,
         input_shape=(context,),

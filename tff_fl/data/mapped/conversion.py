@@ -1,0 +1,112 @@
+"""Writes any source of `load` as a folder of .npy arrays, before any split or partition."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tff_fl import durable
+from tff_fl.data import sources
+from tff_fl.data.blocks import block_slices
+from tff_fl.data.checks import refuse_given
+from tff_fl.data.clients.features import count_missing
+from tff_fl.data.clients.groups import narrow
+from tff_fl.data.clients.names import Names
+from tff_fl.data.clients.pool import Pool
+from tff_fl.data.images.pixels import survey_pixels
+from tff_fl.data.mapped.array_file import ArrayFile, whole_digest
+from tff_fl.data.mapped.folder import NANOSECONDS
+from tff_fl.data.mapped.manifest import Manifest
+
+
+def convert(
+    source: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    only_digits: bool = False,
+    client_column: str | None = None,
+    label_column: str | None = None,
+    feature_columns: Sequence[str] | None = None,
+    decimal: str | None = None,
+    infinite_as_missing: bool = False,
+) -> None:
+    """Writes a source of `load` to a new folder, which `load` then memory-maps.
+
+    The folder gives the source's clients and batches, for every seed, partition and background.
+    It appears whole or not at all. The options are those of `load` that decide what is read, and
+    `only_digits` is one of them for "emnist" alone.
+    """
+    path = Path(folder).expanduser()
+    if os.path.lexists(path):
+        raise FileExistsError(f"{path} exists, and is never overwritten; name a new folder.")
+    if source != "emnist":
+        refuse_given("converting, but to loading the folder", only_digits=only_digits or None)
+    options = sources.reader_options(
+        only_digits, client_column, label_column, feature_columns, decimal, infinite_as_missing
+    )
+    try:
+        pool = sources.read(source, options)
+    except ValueError as error:
+        if not sources.may_be_series_or_text(source):
+            raise
+        raise ValueError(f"{error} Time series and speeches cannot be converted.") from error
+    if pool.x.ndim == 2:
+        survey: dict[str, Any] = {"missing": count_missing(pool).tolist()}
+    else:
+        survey = pool.survey | {"levels": survey_pixels(pool)}
+    arrays = _arrays(pool)
+    try:
+        with durable.new_folder(path) as draft:
+            Manifest(
+                {name: _write(draft / f"{name}.npy", array) for name, array in arrays.items()},
+                survey,
+                None if pool.feature_names is None else list(pool.feature_names),
+                pool.notes,
+                pool.settings,
+                options,
+            ).write(draft)
+    except OSError as error:
+        raise OSError(
+            f"Cannot write {path} ({error.strerror}); name a new folder where you may write "
+            f"{sum(array.nbytes for array in arrays.values()) / 1e6:,.1f} MB."
+        ) from error
+
+
+def _arrays(pool: Pool) -> dict[str, np.ndarray]:
+    arrays = {"x": pool.x, "y": pool.y, "class_names": _name_array(pool, pool.class_names or ())}
+    if pool.owners is not None:
+        arrays["client_index"] = narrow(pool.owners)
+        arrays["client_ids"] = _name_array(pool, pool.client_names)
+    if pool.is_test is not None:
+        arrays["is_test"] = pool.is_test
+    return arrays
+
+
+def _name_array(pool: Pool, names: Sequence[str]) -> np.ndarray:
+    array = Names.of(names).array
+    if array.dtype != object:
+        return array
+    if lost := [name for name in names if name.endswith("\0")]:
+        raise ValueError(
+            f"{pool.origin}: the name {lost[0]!r} ends in a null character, which an .npy file "
+            "cannot hold; remove it."
+        )
+    return array.astype(str)
+
+
+def _write(path: Path, array: np.ndarray) -> dict[str, Any]:
+    """Through a file and not a map, where a full disk would kill the process."""
+    dtype = array.dtype.newbyteorder("=")
+    header = {"descr": dtype.str, "fortran_order": False, "shape": array.shape}
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        for block in block_slices(array.shape):
+            file.write(np.ascontiguousarray(array[block], dtype).tobytes())
+    # Any edit is later than this time, and every archive and file system can hold an even second.
+    modified = int(time.time()) // 2 * 2 - 2
+    os.utime(path, ns=(modified * NANOSECONDS,) * 2)
+    sample = ArrayFile(path).stamp.sample
+    return {"modified": modified, "sample": sample, "sha256": whole_digest(path)}

@@ -1,0 +1,119 @@
+"""Reads a folder of .npy arrays: one that was converted, or a user's own."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tff_fl.data import files
+from tff_fl.data.checks import listed
+from tff_fl.data.clients.names import Names, as_text
+from tff_fl.data.clients.pool import Pool
+from tff_fl.data.images import npz
+from tff_fl.data.mapped import manifest
+from tff_fl.data.mapped.array_file import ArrayFile, Stamp
+from tff_fl.data.mapped.examples import Files, in_native_order
+
+NANOSECONDS = 10**9
+
+
+def is_converted(folder: Path) -> bool:
+    return (folder / manifest.NAME).is_file()
+
+
+def arrays_in(folder: Path) -> dict[str, Path]:
+    paths: dict[str, Path] = {}
+    for path in files.files_in(folder):
+        if path.suffix.lower() == ".npy" and paths.setdefault(path.stem.lower(), path) != path:
+            raise ValueError(f"{paths[path.stem.lower()]} and {path} have one name; remove one.")
+    return paths
+
+
+def read_own(folder: Path) -> Pool:
+    paths = arrays_in(folder)
+    x_name, y_name = (
+        next((name for name in names if name in paths), None) for names in (npz.INPUTS, npz.LABELS)
+    )
+    if x_name is None or y_name is None:
+        raise ValueError(
+            f"{folder} holds {listed(path.name for path in paths.values())}; save all inputs as "
+            "x.npy and all labels as y.npy, and mark any test examples in is_test.npy."
+        )
+    x, y = ArrayFile(paths.pop(x_name)), ArrayFile(paths.pop(y_name))
+    arrays = {
+        name: in_native_order(ArrayFile(paths.pop(name)).array)
+        for name in npz.OPTIONAL
+        if name in paths
+    }
+    given = arrays.get("class_names")
+    pool = npz.pool_arrays(folder, {"x": x.array, "y": in_native_order(y.array), **arrays})
+    names = None if given is None else tuple(map(as_text, given.reshape(-1).tolist()))
+    pool.mapped = Files(x, y, names, is_converted=False)
+    if paths:
+        pool.notes.append(f"Arrays of {folder} that are not used: {listed(paths)}.")
+    if not x.array.flags.c_contiguous:
+        pool.notes.append(f"{x.path} is in Fortran order, which is slow. tff-fl-convert mends it.")
+    return pool
+
+
+def read_converted(folder: Path, options: dict[str, Any]) -> Pool:
+    """`options` are the reader's, which can only repeat those of the conversion."""
+    recorded = manifest.Manifest.read(folder)
+    _require_same_options(folder, recorded, options)
+    notes = list(recorded.notes)
+    found = {name: _open(folder, name, entry, notes) for name, entry in recorded.arrays.items()}
+    if unused := [name for name in arrays_in(folder) if name not in found]:
+        notes.append(f"Arrays of {folder} that are not used: {listed(unused)}.")
+    arrays = {name: file.array for name, file in found.items()}
+    return Pool(
+        str(folder),
+        arrays["x"],
+        arrays["y"],
+        tuple(arrays["class_names"].tolist()),
+        owners=arrays.get("client_index"),
+        client_names=Names(arrays.get("client_ids", np.zeros(0, np.int64))),
+        is_test=arrays.get("is_test"),
+        feature_names=None if recorded.feature_names is None else tuple(recorded.feature_names),
+        notes=notes,
+        settings={name: _as_option(value) for name, value in recorded.settings.items()},
+        survey=recorded.survey,
+        mapped=Files(found["x"], found["y"], None, is_converted=True),
+    )
+
+
+def _open(folder: Path, name: str, entry: dict[str, Any], notes: list[str]) -> ArrayFile:
+    path = folder / f"{name}.npy"
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing; copy it again, or convert the source again.")
+    file = ArrayFile(path)
+    expected = Stamp(entry["modified"] * NANOSECONDS, entry["sample"], entry["sha256"])
+    if not file.confirm(expected):
+        raise ValueError(
+            f"{path} has changed since it was converted; copy it again, convert the source again, "
+            f"or delete {manifest.NAME} to use the arrays as your own."
+        )
+    if name == "x" and file.stamp.modified != expected.modified:
+        notes.append(
+            f"{path} has lost its time of modification, so it was read whole, and is unchanged. "
+            f"To skip that, run this in its folder: touch -d @{entry['modified']} *.npy"
+        )
+    return file
+
+
+def _require_same_options(folder: Path, recorded: manifest.Manifest, given: dict[str, Any]) -> None:
+    for option, value in given.items():
+        used = [_as_option(each.get(option)) for each in (recorded.settings, recorded.options)]
+        if option == "only_digits":  # It picks examples at any time, unless it picked the source.
+            is_other = used[0] not in (None, bool(value))
+        else:
+            is_other = value is not None and _as_option(value) not in used
+        if is_other:
+            how = f"without {option}" if used[0] is None else f"with {option}={used[0]!r}"
+            raise ValueError(
+                f"{folder} was converted {how}, and now it is {value!r}; "
+                "use it as it was converted, or convert the source again."
+            )
+
+
+def _as_option(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
