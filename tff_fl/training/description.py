@@ -15,6 +15,7 @@ import tensorflow_federated as tff
 
 from tff_fl import private_api
 from tff_fl.data import FederatedData
+from tff_fl.data.clients.federated_data import fingerprint_in_memory
 from tff_fl.local.model_spec import ModelSpec
 from tff_fl.rounds.info import ProcessInfo
 
@@ -43,12 +44,18 @@ def describe_model(spec: ModelSpec) -> dict[str, Any]:
     return described
 
 
-def describe_data(data: FederatedData) -> dict[str, Any]:
-    return {
+def describe_data(data: FederatedData, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """`stored` is the description in the output folder, which may be of mapped data's source."""
+    sizes = {
         "the number of training clients": len(data.train),
         "the number of training examples": data.train.num_examples,
-        "the digest of the examples": data.fingerprint()[:24],
     }
+    name = "the digest of the examples"
+    found, before = data.fingerprint()[:24], stored.get(name)
+    may_be_source = before != found and sizes.items() <= stored.items()
+    if may_be_source and (fingerprint_in_memory(data) or "")[:24] == before:
+        return sizes | {name: before}
+    return sizes | {name: found}
 
 
 def digest(arrays: Any) -> str:

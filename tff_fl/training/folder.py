@@ -71,6 +71,11 @@ def names_no_algorithm(folder: Path) -> bool:
     return stored is not None and not stored.get("algorithm") and _has_trained(folder)
 
 
+def data_of(folder: Path) -> Mapping[str, Any]:
+    """What the run in `folder`, if any, says of its data."""
+    return (_stored_record(folder, afresh=False) or {}).get("data set", {})
+
+
 def write_record(folder: Path, record: Record) -> None:
     durable.write_text(folder / RECORD, json.dumps({"tff_fl_format": FORMAT, **record}, indent=1))
 

@@ -116,7 +116,7 @@ def run(
         "setting": description.describe_options(settings or {}),
         "algorithm": description.describe_algorithm(info),
         "loop": description.describe_options(dataclasses.asdict(cohorts) | options),
-        "data set": description.describe_data(data),
+        "data set": description.describe_data(data, {} if start_afresh else folder.data_of(path)),
         "model": description.describe_model(spec),
     }
     store = _store(process, info, path, schedule)
