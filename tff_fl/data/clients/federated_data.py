@@ -126,6 +126,7 @@ def _layout(arrays: Sequence[np.ndarray]) -> list[tuple[str, tuple[int, ...]]]:
 
 def _finished(digest: Any, arrays: Sequence[np.ndarray]) -> str:
     for array in arrays:
-        for block in block_slices(array.shape) if array.shape else [...]:
-            digest.update(np.ascontiguousarray(array[block]).reshape(-1).view(np.uint8).data)
+        whole = array if array.shape else array.reshape(1)
+        for block in block_slices(whole.shape):
+            digest.update(np.ascontiguousarray(whole[block]).reshape(-1).view(np.uint8).data)
     return str(digest.hexdigest())
