@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from tff_fl.csv_files import Row
-from tff_fl.data import FederatedData, Population
+from tff_fl.data import FederatedData
+from tff_fl.data.clients.population import spaced_examples
 from tff_fl.local.model_spec import ModelSpec, ModelWeights
 from tff_fl.training.damage import LOWER_THE_RATE
 
@@ -21,7 +22,7 @@ class Health:
     def __init__(self, spec: ModelSpec, data: FederatedData, warn: Callable[[str], None]) -> None:
         self._spec, self._warn = spec, warn
         self._classes = data.num_classes
-        self._x, self._y = _probe(data.test)
+        self._x, self._y = spaced_examples(data.test, _PROBE_CLIENTS, _PROBE_EXAMPLES)
         self._require_fit(data)
         if self._classes is None:
             untrained = spec.model.forward_pass((self._x, self._y), training=False).loss
@@ -80,15 +81,3 @@ def stop_if_idle(rows: Sequence[Row], cohort_size: int) -> None:
             f"Every client was dropped in {_IDLE_ROUNDS_TO_STOP} rounds in a row, up to round "
             f"{len(rows)}: training diverged, or the data is empty or not finite. {LOWER_THE_RATE}"
         )
-
-
-def _probe(test: Population) -> tuple[np.ndarray, np.ndarray]:
-    """A few examples from all over the test set."""
-    holders = [id for id in test.ids if test.size(id)]
-    parts = [test.arrays(id) for id in _spaced(np.array(holders), _PROBE_CLIENTS)]
-    x, y = (_spaced(np.concatenate(part), _PROBE_EXAMPLES) for part in zip(*parts, strict=True))
-    return x, y
-
-
-def _spaced(values: np.ndarray, most: int) -> np.ndarray:
-    return values[np.linspace(0, len(values) - 1, min(most, len(values)), dtype=int)]

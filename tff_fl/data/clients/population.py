@@ -183,3 +183,16 @@ class Population:
         if rows is None:
             raise ValueError(f"This population has no client {id!r}; choose one of its `ids`.")
         return rows
+
+
+def spaced_examples(
+    population: Population, clients: int, examples: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """A few examples from all over a population, of which no others are read."""
+    holders = _spaced(population.ids[population._rows.sizes() > 0], clients)
+    rows = np.concatenate([population._rows_of(id) for id in holders])
+    return population._examples.take(_spaced(rows, examples))
+
+
+def _spaced(values: np.ndarray, most: int) -> np.ndarray:
+    return values[np.linspace(0, len(values) - 1, min(most, len(values)), dtype=int)]
