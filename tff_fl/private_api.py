@@ -327,7 +327,7 @@ def function_attributes(optimize: bool, one_thread: bool) -> tuple[Any, ...]:
         rewrites.disable_meta_optimizer = True
     elif has_only_cpus() and not rewrites.ListFields():
         # The other optimizers, and a second pass, take seconds on a large graph and gain nothing.
-        rewrites.optimizers.extend(["function", "dependency", *([] if one_thread else ["remap"])])
+        rewrites.optimizers.extend(["function", "dependency", "remap"])
         rewrites.meta_optimizer_iterations = rewrites.ONE
     executor = "SINGLE_THREADED_EXECUTOR" if one_thread else ""
     return ("executor_type", executor, "config_proto", config.SerializeToString())
@@ -342,6 +342,14 @@ def fit_for_one_thread(node: Any) -> None:
     node.attr.pop("_lower_using_switch_merge", None)
     if node.op == "MatMul" and node.attr["T"].type == tf.float32 and onednn_is_on():
         node.op, node.attr["_kernel"].s = "_MklMatMul", b"MklNameChangeOp"
+
+
+def kept_apart(function: Any) -> dict[str, Any]:
+    """Bars a `FunctionDef` from being inlined, and gives the attributes for a node that calls it."""
+    function.attr["_noinline"].b = True
+    _, executor, _, config = function_attributes(optimize=True, one_thread=True)
+    values = {"executor_type": executor.encode(), "config_proto": config}
+    return {name: tf.compat.v1.AttrValue(s=value) for name, value in values.items()}
 
 
 def cancellation_manager() -> Any:

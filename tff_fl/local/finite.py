@@ -1,5 +1,6 @@
 """Tells a usable result from one that would poison the server's model."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
@@ -21,7 +22,16 @@ def has_no_nan(values: Any) -> tf.Tensor:
 
 
 def zeros_unless(condition: tf.Tensor, values: Any) -> Any:
-    return tf.cond(condition, lambda: values, lambda: tf.nest.map_structure(tf.zeros_like, values))
+    """With no branch, which would pass the work to another thread and back."""
+    factor = functools.cache(functools.partial(tf.cast, condition))
+
+    def kept(value: Any) -> tf.Tensor:
+        value = tf.convert_to_tensor(value)
+        if value.dtype in (tf.float32, tf.float64):
+            return tf.raw_ops.MulNoNan(x=value, y=factor(value.dtype))
+        return tf.where(condition, value, tf.zeros_like(value))
+
+    return tf.nest.map_structure(kept, values)
 
 
 def chosen(condition: tf.Tensor, new: Any, old: Any) -> Any:

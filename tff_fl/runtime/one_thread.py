@@ -7,34 +7,44 @@ thread to thread, which doubles the time of a small model's step.
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from tff_fl import private_api
 from tff_fl.runtime import settings
+from tff_fl.runtime.function_defs import add_node, call_attributes, new_function, set_results
 
+_LOOPS = {"While", "StatelessWhile"}
 _BRANCHES = {"If", "StatelessIf", "Case", "StatelessCase"}
 # These have ops wait for one another, which one thread cannot do.
 _WAITING = {"Switch", "RefSwitch", "Merge", "Enter", "MutexLock", "VariableV2", "TemporaryVariable"}
-# Inside a loop, only the usual executor gets oneDNN's kernels for these.
-_SLOWER = ("Conv", "Depthwise", "FusedBatchNorm", "MaxPool", "AvgPool", "BatchMatMul", "Einsum")
-_FULL_PRECISION = (tf.float32.as_datatype_enum, tf.float64.as_datatype_enum)
+# TensorFlow gives these oneDNN's kernels only outside a whole loop or branch.
+_ONEDNN = ("Conv", "Depthwise", "FusedBatchNorm", "MaxPool", "AvgPool", "BatchMatMul", "Einsum")
 
 _changed = threading.Condition()
 _blocked = 0
 
 
-def prepare(functions: Sequence[Any]) -> int:
+def prepare(functions: list[Any]) -> int:
     """Changes the `FunctionDef`s if they suit, and gives the threads that a call blocks, or 0."""
     nodes = [node for function in functions for node in function.node_def]
-    if not settings.blockable_threads or not private_api.has_only_cpus() or any(map(_unfit, nodes)):
+    if not settings.blockable_threads or not private_api.has_only_cpus():
         return 0
-    if (threads := 1 + _nested_branches(functions)) > settings.THREADS_PER_GRAPH:
+    calls = _Calls(functions)
+    threads = 1 + calls.depth(functions[-1].signature.name)
+    if threads > settings.THREADS_PER_GRAPH or any(node.op in _WAITING for node in nodes):
         return 0
+    wrappers = {}
+    for node in nodes:
+        for callee in _callees(node) if node.op in _LOOPS | _BRANCHES else ():
+            if calls.needs_onednn(callee.name):
+                wrapper = wrappers[callee.name] = _set_apart(calls.by_name[callee.name])
+                callee.name = wrapper.signature.name
     for node in nodes:
         private_api.fit_for_one_thread(node)
+    functions[-1:-1] = wrappers.values()
     return threads
 
 
@@ -53,26 +63,50 @@ def reserved(threads: int) -> Iterator[None]:
             _changed.notify_all()
 
 
-def _unfit(node: Any) -> bool:
-    if node.op == "MatMul":
-        return node.attr["T"].type not in _FULL_PRECISION
-    return node.op in _WAITING or node.op.startswith(_SLOWER)
+class _Calls:
+    def __init__(self, functions: list[Any]) -> None:
+        self.by_name = {function.signature.name: function for function in functions}
+        self.depth = functools.cache(self._depth)
+        self.needs_onednn = functools.cache(self._needs_onednn)
+
+    def _depth(self, name: str) -> int:
+        """A branch, or what is set apart, runs on another thread while the one around it waits."""
+        depths = (
+            (node.op in _BRANCHES)
+            + (node.op in _LOOPS | _BRANCHES and self.needs_onednn(callee))
+            + self.depth(callee)
+            for node in self.by_name[name].node_def
+            for callee in self._names(node)
+        )
+        return max(depths, default=0)
+
+    def _needs_onednn(self, name: str) -> bool:
+        nodes = [n for n in self.by_name[name].node_def if n.op not in _LOOPS | _BRANCHES]
+        return any(
+            node.op.startswith(_ONEDNN)
+            or (node.op == "MatMul" and node.attr["T"].type == tf.bfloat16)
+            or any(map(self.needs_onednn, self._names(node)))
+            for node in nodes
+        )
+
+    def _names(self, node: Any) -> list[str]:
+        names = [node.op, *(callee.name for callee in _callees(node))]
+        return [name for name in names if name in self.by_name]
 
 
-def _nested_branches(functions: Sequence[Any]) -> int:
-    """A branch runs on another thread, while the one around it waits."""
-    by_name = {function.signature.name: function for function in functions}
+def _callees(node: Any) -> Iterator[Any]:
+    for attribute in node.attr.values():
+        yield from [attribute.func] if attribute.HasField("func") else attribute.list.func
 
-    def called(node: Any) -> Iterator[str]:
-        if node.op in by_name:
-            yield node.op
-        for attribute in node.attr.values():
-            for function in [attribute.func] if attribute.HasField("func") else attribute.list.func:
-                yield function.name
 
-    @functools.cache
-    def depth(name: str) -> int:
-        nodes = by_name[name].node_def if name in by_name else []
-        return max(((n.op in _BRANCHES) + depth(f) for n in nodes for f in called(n)), default=0)
-
-    return depth(functions[-1].signature.name)
+def _set_apart(function: Any) -> Any:
+    """A function that calls this one as a graph of its own, which does get oneDNN's kernels."""
+    inputs, outputs = (
+        [argument.type for argument in arguments]
+        for arguments in (function.signature.input_arg, function.signature.output_arg)
+    )
+    wrapper, arguments = new_function(f"{function.signature.name}_apart", inputs)
+    attributes = call_attributes(function) | private_api.kept_apart(function)
+    add_node(wrapper, "call", "StatefulPartitionedCall", arguments, attributes)
+    set_results(wrapper, [f"call:output:{i}" for i in range(len(outputs))], outputs, "call")
+    return wrapper
