@@ -3,8 +3,8 @@
 A port to other versions of those libraries starts here. `slicing`, which must not import TFF, also
 knows some Keras internals: in `recipes.py`, `names.py`, `rebuild.py`, `rescaling.py` and
 `rules/operations.py`.
-AutoGraph's are in `autograph.py`, and those that two subclasses need in `deferred.py` and
-`bound.py`.
+AutoGraph's are in `autograph.py`, as are a few in `eager.py`. Two subclasses, in `deferred.py` and
+`bound.py`, know those of their bases.
 """
 
 import atexit
@@ -345,7 +345,7 @@ def fit_for_one_thread(node: Any) -> None:
 
 
 def kept_apart(function: Any) -> dict[str, Any]:
-    """Bars a `FunctionDef` from being inlined, and gives the attributes for a node that calls it."""
+    """Bars a `FunctionDef` from being inlined, and gives the attributes of a call to it."""
     function.attr["_noinline"].b = True
     _, executor, _, config = function_attributes(optimize=True, one_thread=True)
     values = {"executor_type": executor.encode(), "config_proto": config}
@@ -368,6 +368,11 @@ def call_function(
         )
     except core._NotOkStatusException as status:
         raise core._status_to_exception(status) from None
+
+
+def view_of(tensor: tf.Tensor) -> np.ndarray:
+    """An eager tensor's own memory, where `numpy()` would copy it."""
+    return tensor._numpy()
 
 
 def has_seeded_reshuffle(dataset: tf.data.Dataset) -> bool:

@@ -81,3 +81,12 @@ def test_many_clients_deep_in_branches_never_wait_for_one_another(depth):
     data = tf.data.Dataset.range(50).map(lambda i: tf.cond(i > 0, lambda: 2 * i, lambda: i))
     with tff_fl.runtime.local(40):
         assert total([data] * 80, [1] * 80) == 80 * 50 * 49
+
+
+def test_no_result_shares_memory_with_the_callers_arrays(local):
+    vector = tff.TensorType(np.float32, [2**15])
+    given = graph(lambda x: x + 1, vector)(np.zeros(2**15, np.float32))
+    same = graph(lambda x: x, vector)(given)
+    dataset = graph(lambda x: tf.data.Dataset.from_tensors(x), vector)(given)
+    given[:] = 5
+    assert set(same) == set(dataset.get_single_element().numpy()) == {1}

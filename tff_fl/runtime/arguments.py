@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl import private_api
+from tff_fl import eager, private_api
 from tff_fl.runtime import sequences
 from tff_fl.runtime.steps import Values
 
@@ -44,9 +44,9 @@ def reader(value_type: Any, path: str = "argument", *, in_sequence: bool = False
 
 
 def to_tensors(values: Values) -> Values:
-    """Copies NumPy leaves into TensorFlow; a client's are copied only when its turn comes."""
+    """NumPy leaves become tensors, which may share their memory until the call ends."""
     return {
-        slot: tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf
+        slot: eager.adopted(leaf) if isinstance(leaf, np.ndarray) else leaf
         for slot, leaf in values.items()
     }
 

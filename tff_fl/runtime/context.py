@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
+import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_fl.bound import BoundComputation
@@ -22,13 +24,19 @@ class _Program:
     def __init__(self, computation: tff.Computation, functions: list[tff.Computation]) -> None:
         self._flow = compiler.flatten(computation, functions)
         self._stages = schedule.schedule(self._flow)
-        self._write = results.writer(computation.type_signature.result)
+        result_type = computation.type_signature.result
+        self._write = results.writer(result_type)
+        self._is_lazy = tff.types.contains(result_type, lambda t: isinstance(t, tff.SequenceType))
 
     def run(
         self, argument: arguments.Argument, workers: passes.Workers, cancellation: Cancellation
     ) -> Any:
         flow = self._flow
         given = dict(zip(flow.parameters, argument.leaves, strict=True))
+        if self._is_lazy:  # A dataset would go on reading arrays that the caller may change.
+            given = tf.nest.map_structure(
+                lambda x: x.copy() if isinstance(x, np.ndarray) else x, given
+            )
         own = [slot for slot in given if slot in flow.at_clients]
         clients = [{slot: given[slot][i] for slot in own} for i in range(argument.cohort_size or 0)]
         values = arguments.to_tensors({s: v for s, v in given.items() if s not in flow.at_clients})

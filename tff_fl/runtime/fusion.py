@@ -89,7 +89,8 @@ def _joined(run: list[CallGraph], needed: Set[int]) -> CallGraph:
 
 def _to_functions(wiring: _Wiring, name: str) -> list[Any]:
     functions: list[Any] = []
-    calls, types, tokens = [], {}, []
+    types: dict[int, int] = {}
+    calls, tokens = [], []
     for number, (computation, inputs, outputs) in enumerate(wiring.parts):
         functions += graph_import.to_functions(computation, f"{name}_{number}")
         signature = functions[-1].signature

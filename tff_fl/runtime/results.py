@@ -9,15 +9,17 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_fl import private_api
+from tff_fl.aligned import aligned_empty
 from tff_fl.runtime import sequences
 
+_LARGE = 2**14
 # Takes its leaves from the iterator, given the cohort's size. A list has a leaf for each client.
 Writer = Callable[[Iterator[Any], int], Any]
 
 
 def writer(value_type: Any) -> Writer:
     if isinstance(value_type, tff.TensorType):
-        return lambda leaves, _: next(leaves).numpy()  # A copy, which the user may change.
+        return lambda leaves, _: _to_numpy(next(leaves))
     if isinstance(value_type, tff.StructType):
         return _struct_writer(value_type)
     if isinstance(value_type, tff.SequenceType):
@@ -25,6 +27,15 @@ def writer(value_type: Any) -> Writer:
     if value_type.all_equal:
         return writer(value_type.member)
     return _clients_writer(value_type.member)
+
+
+def _to_numpy(tensor: tf.Tensor) -> Any:
+    """A copy, which the user may change. The next round can take a large one as it is."""
+    if not tensor.dtype.is_floating or tensor.shape.num_elements() < _LARGE:
+        return tensor.numpy()
+    array = aligned_empty(tuple(tensor.shape), tensor.dtype.as_numpy_dtype)
+    array[...] = private_api.view_of(tensor)
+    return array
 
 
 def _struct_writer(struct_type: tff.StructType) -> Writer:

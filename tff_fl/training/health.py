@@ -20,6 +20,7 @@ _DIVERGED_CLASSIFIER, _DIVERGED_REGRESSION = 5, 100
 
 class Health:
     def __init__(self, spec: ModelSpec, data: FederatedData, warn: Callable[[str], None]) -> None:
+        """It takes over the weights of `spec`'s model."""
         self._spec, self._warn = spec, warn
         self._classes = data.num_classes
         self._x, self._y = spaced_examples(data.test, _PROBE_CLIENTS, _PROBE_EXAMPLES)
@@ -30,6 +31,7 @@ class Health:
         else:
             self.highest_loss = _DIVERGED_CLASSIFIER * math.log(max(self._classes, 2))
         self._collapsed = False
+        self._give_room(False)
 
     def check_round(self, row: Row, cohort_size: int) -> None:
         if row.get("clients_dropped") == cohort_size:
@@ -50,12 +52,20 @@ class Health:
         self._collapsed = collapsed
 
     def _predicted_classes(self, weights: ModelWeights) -> np.ndarray:
+        self._give_room(True)
         self._spec.keras_model.set_weights(self._spec.to_keras_order(weights))
         scores = np.asarray(self._spec.keras_model(self._x, training=False))
+        self._give_room(False)
         if scores.shape[-1] > 1:
             return scores.argmax(-1)
         from_logits = self._spec.parts.losses[0].get_config().get("from_logits")
         return scores > (0 if from_logits else 0.5)
+
+    def _give_room(self, whole: bool) -> None:
+        """Between checks the weights are empty, or they would add to every round's peak."""
+        for variable in self._spec.variables.trainable:
+            zeros = tf.zeros(variable.shape if whole else [0], variable.dtype)
+            tf.raw_ops.AssignVariableOp(resource=variable.handle, value=zeros)
 
     def _require_fit(self, data: FederatedData) -> None:
         wanted, given = tf.nest.flatten(self._spec.input_spec), data.train.element_spec

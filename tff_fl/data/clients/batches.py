@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tff_fl import dataset_options
+from tff_fl import dataset_options, eager
 
 
 def batched_spec(x: np.ndarray, y: np.ndarray) -> tuple[tf.TensorSpec, tf.TensorSpec]:
@@ -28,12 +28,12 @@ def cut_into_batches(
     shapes = [part.shape.as_list() for part in spec]
     types = [part.dtype.as_datatype_enum for part in spec]
     signature = {"output_shapes": shapes, "output_types": types}
-    components = [tf.constant(x), tf.constant(y)]
+    components = [eager.adopted(x), eager.adopted(y)]  # Callers give arrays of their own making.
     whole = tf.raw_ops.TensorDataset(components=components, output_shapes=shapes)
     batches = tf.raw_ops.RebatchDatasetV2(
         input_dataset=whole,
-        batch_sizes=np.asarray(sizes, np.int64),
-        drop_remainder=False,
+        batch_sizes=eager.adopted(np.asarray(sizes, np.int64)),
+        drop_remainder=eager.adopted(np.asarray(False)),
         **signature,
     )
     plain = tf.raw_ops.OptionsDataset(
@@ -49,6 +49,6 @@ def gather_batches(
     sizes: Sequence[int],
 ) -> tf.data.Dataset:
     """Like `cut_into_batches(x[order], y[order], ...)`, but it holds each example only once."""
-    whole = tf.constant(x), tf.constant(y)
+    whole = eager.adopted(x), eager.adopted(y)
     places = cut_into_batches(order, order, sizes, batched_spec(order, order))
     return places.map(lambda rows, _: tuple(tf.gather(part, rows) for part in whole))

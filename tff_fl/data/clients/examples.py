@@ -5,6 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
+from tff_fl.aligned import aligned_empty
+
 
 class Examples(Protocol):
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -29,4 +31,6 @@ class StoredExamples:
 
 
 def as_model_input(x: np.ndarray) -> np.ndarray:
-    return np.divide(x, np.float32(255), dtype=np.float32) if x.dtype == np.uint8 else x
+    if x.dtype != np.uint8:
+        return x
+    return np.divide(x, np.float32(255), out=aligned_empty(x.shape, np.float32), dtype=np.float32)
