@@ -97,8 +97,8 @@ def _to_functions(wiring: _Wiring, name: str) -> list[Any]:
         if len(signature.input_arg) > len(inputs):  # Its session token, in a slot of its own.
             tokens.append(-1 - number)
             inputs = (*inputs, tokens[-1])
-        arguments = (*signature.input_arg, *signature.output_arg)
-        types.update(zip(inputs + outputs, (each.type for each in arguments), strict=True))
+        ends = (*signature.input_arg, *signature.output_arg)
+        types.update(zip(inputs + outputs, (end.type for end in ends), strict=True))
         calls.append((f"part_{number}", functions[-1], inputs, outputs))
 
     given = [*wiring.inputs, *tokens]
