@@ -36,6 +36,7 @@ _READER = [
     Flag("only_digits", bool, False, "Keeps classes 0 to 9.", brief=False),
     Flag("background", int, 0, "The value of blank pixels: 0 or 1.", brief=False),
     Flag("dirichlet_alpha", float, 0.5, "The lower, the more skewed.", brief=False),
+    Flag("test_by_client", bool, False, "Deals the test set too, unless natural.", brief=False),
 ]
 GROUPS = {
     "Data and model": [

@@ -33,6 +33,7 @@ def from_arrays(
     partition: str | None = None,
     num_clients: int | None = None,
     dirichlet_alpha: float | None = None,
+    test_by_client: bool = False,
     validation_fraction: float = 0.0,
     scale_features: bool = True,
     seed: int = 0,
@@ -52,7 +53,13 @@ def from_arrays(
     The other options are those of `load`.
     """
     options = Dealing(
-        partition, num_clients, dirichlet_alpha, validation_fraction, scale_features, seed
+        partition,
+        num_clients,
+        dirichlet_alpha,
+        test_by_client,
+        validation_fraction,
+        scale_features,
+        seed,
     )
     pool = Pool("The data", np.asarray(x), as_array(y))
     if clients is not None:

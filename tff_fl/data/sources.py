@@ -29,6 +29,7 @@ def load(
     partition: str | None = None,
     num_clients: int | None = None,
     dirichlet_alpha: float | None = None,
+    test_by_client: bool = False,
     background: int | None = None,
     validation_fraction: float = 0.0,
     client_column: str | None = None,
@@ -50,6 +51,8 @@ def load(
       num_clients: For all partitions but the natural one. By default 20, or 100 from 10,000
         training examples on.
       dirichlet_alpha: The lower, the fewer clients share a class. By default 0.5.
+      test_by_client: For all partitions but the natural one. Deals the test examples to the clients
+        too, in each one's own class proportions.
       background: The value of blank pixels, 0 (the default) or 1, whichever the file has.
       validation_fraction: The share of the training clients to hold out.
       client_column: A table's column of client names. By default "client" or "client_id", if any.
@@ -65,7 +68,13 @@ def load(
         not apply to the source is an error.
     """
     options = Dealing(
-        partition, num_clients, dirichlet_alpha, validation_fraction, scale_features, seed
+        partition,
+        num_clients,
+        dirichlet_alpha,
+        test_by_client,
+        validation_fraction,
+        scale_features,
+        seed,
     )
     if background not in (None, 0, 1):
         raise ValueError(f"background must be 0 or 1, not {background!r}.")

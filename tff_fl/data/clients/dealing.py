@@ -27,6 +27,7 @@ class Dealing:
     partition: str | None
     num_clients: int | None
     dirichlet_alpha: float | None
+    test_by_client: bool
     validation_fraction: float
     scale_features: bool
     seed: int
@@ -160,7 +161,26 @@ def _partition(
         owners = partitions.deal_dirichlet(pool.y[train_rows], count, alpha, options.seed)
     names = Names(np.append(np.arange(count).astype(f"U{len(str(count))}"), "all"))
     train = Groups.by_owner(train_rows, owners, count)
-    return Holdings(names, train, Groups.of({count: test_rows})), settings
+    if not options.test_by_client:
+        return Holdings(names, train, Groups.of({count: test_rows})), settings
+    settings["test_by_client"] = True
+    takers = _test_owners(pool, train_rows, owners, test_rows, options.seed)
+    return Holdings(names, train, Groups.by_owner(test_rows, takers, count)), settings
+
+
+def _test_owners(
+    pool: Pool, train_rows: np.ndarray, owners: np.ndarray, test_rows: np.ndarray, seed: int
+) -> np.ndarray:
+    has_classes = pool.class_names is not None and pool.y.ndim == 1
+    labels = pool.y if has_classes else np.zeros(len(pool.y), np.int8)
+    trained, tested = labels[train_rows], labels[test_rows]
+    if len(untrained := np.setdiff1d(tested, trained)):
+        assert pool.class_names is not None
+        pool.notes.append(
+            "Classes that have only test examples, which are dealt by the clients' sizes: "
+            f"{listed(pool.class_names[label] for label in untrained)}."
+        )
+    return partitions.deal_alike(tested, trained, owners, seed)
 
 
 def _natural_holdings(
@@ -175,6 +195,11 @@ def _natural_holdings(
         raise ValueError(
             f"num_clients does not apply to the natural clients of {pool.origin}; "
             "leave it out, or set partition to iid, dirichlet or shards."
+        )
+    if options.test_by_client:
+        raise ValueError(
+            f"test_by_client does not apply to the natural clients of {pool.origin}, who have "
+            "their own test examples; leave it out, or set partition to iid, dirichlet or shards."
         )
     train, test = (
         Groups.by_owner(rows, pool.owners[rows], len(pool.client_names))

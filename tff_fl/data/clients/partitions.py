@@ -60,6 +60,23 @@ def deal_dirichlet(labels: np.ndarray, count: int, alpha: float, seed: int) -> n
     return owners
 
 
+def deal_alike(
+    labels: np.ndarray, dealt_labels: np.ndarray, dealt_owners: np.ndarray, seed: int
+) -> np.ndarray:
+    """Each row's client. It gets the share of a class that it has of those dealt, within a row."""
+    generator = stream(seed, Draw.TEST_PARTITION)
+    classes = int(max(labels.max(), dealt_labels.max())) + 1
+    holders = Groups.by_owner(dealt_owners, dealt_labels, classes)
+    owners = np.empty(len(labels), np.int64)
+    for label, rows in Groups.by_owner(np.arange(len(labels)), labels, classes).items():
+        if len(rows):
+            # Even steps from a random start, so that rounding favours no client.
+            line = np.sort(holders[label] if len(holders[label]) else dealt_owners)
+            steps = np.arange(len(rows)) * len(line) + generator.integers(len(line))
+            owners[generator.permutation(rows)] = line[steps // len(rows)]
+    return owners
+
+
 def _fill_empty_clients(owners: np.ndarray, count: int, generator: np.random.Generator) -> None:
     """A client that drew nothing takes one row of the largest, so that all `count` can train."""
     groups = Groups.by_owner(np.arange(len(owners)), owners, count)

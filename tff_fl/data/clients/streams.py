@@ -16,6 +16,8 @@ class Draw(enum.IntEnum):
     PARTITION = 4
     VALIDATION = 5
     GENERATED_SERIES = 6
+    TEST_PARTITION = 7
+    HALVES = 8
 
 
 def stream(seed: int, draw: Draw, *counters: int) -> np.random.Generator:

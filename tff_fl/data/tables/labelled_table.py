@@ -34,6 +34,7 @@ def from_frame(
     partition: str | None = None,
     num_clients: int | None = None,
     dirichlet_alpha: float | None = None,
+    test_by_client: bool = False,
     validation_fraction: float = 0.0,
     scale_features: bool = True,
     decimal: str | None = None,
@@ -42,7 +43,13 @@ def from_frame(
 ) -> FederatedData:
     """Makes clients of a pandas frame, as `load` does of a CSV."""
     options = Dealing(
-        partition, num_clients, dirichlet_alpha, validation_fraction, scale_features, seed
+        partition,
+        num_clients,
+        dirichlet_alpha,
+        test_by_client,
+        validation_fraction,
+        scale_features,
+        seed,
     )
     table = Table.of_frame(frame)
     columns = client_column, label_column, feature_columns
