@@ -38,7 +38,7 @@ class Job(NamedTuple):
     name: str
     arguments: Mapping[str, Any]
     release: Release = Release.ours()
-    settings: Literal["default", "onednn", "configured"] = "configured"
+    settings: Literal["default", "onednn", "configured", "bare"] = "configured"
     every: int = 1  # It takes every nth turn.
 
     @property
@@ -51,9 +51,12 @@ class Job(NamedTuple):
         environment.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         if self.settings == "onednn":
             environment["TF_ENABLE_ONEDNN_OPTS"] = "1"
+        if self.settings == "bare":  # Our larger pool would slow TensorFlow's usual executor.
+            environment["TF_NUM_INTEROP_THREADS"] = str(len(os.sched_getaffinity(0)))
         paths = [self.release.folder, Path(__file__).parents[1], environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
-        order = [self.name, self.arguments, *map(str, self.release), self.settings == "configured"]
+        configured = self.settings in ("configured", "bare")
+        order = [self.name, self.arguments, *map(str, self.release), configured]
         command = [sys.executable, "-m", "timing.serve", json.dumps(order)]
         return {"args": command, "env": environment, "cwd": scratch}
 

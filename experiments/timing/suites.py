@@ -24,7 +24,7 @@ def runtimes(releases: Releases, model: str, peers: Sequence[Peer] = (), turns: 
         ("The same, oneDNN forced on", stock._replace(settings="onednn")),
         ("TFF's FedAvg, local runtime", Job("workload_rounds", tffs)),
         ("Our FedAvg, local runtime", Job("workload_rounds", ours)),
-        ("Floor", Job("floor_rounds", ours)),
+        ("Floor", Job("floor_rounds", ours, settings="bare")),
         *(("The other release's FedAvg", Job("workload_rounds", ours, r)) for r in releases[1:]),
         *((peer.name, peer._replace(command=[*peer.command, model])) for peer in peers),
     ]
