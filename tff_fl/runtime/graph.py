@@ -1,5 +1,6 @@
 """A TensorFlow function, loaded into this process at its first call."""
 
+import contextlib
 import threading
 import uuid
 import weakref
@@ -29,19 +30,22 @@ class Graph:
 
     def __call__(self, inputs: list[tf.Tensor], cancellation: Cancellation) -> list[tf.Tensor]:
         if not self._loaded:
-            self._load()
+            self._load(inputs)
         if self._constants is not None:
             return list(self._constants)
-        tokens = [tf.constant(uuid.uuid4().hex) for _ in range(self._inputs - len(inputs))]
         with one_thread.reserved(self._threads):
-            outputs = private_api.call_function(
-                self._name, inputs + tokens, self._outputs, self._attributes, cancellation.manager
-            )
+            outputs = self._call(inputs, cancellation)
         if self._is_constant:
             self._constants = list(outputs)
         return outputs
 
-    def _load(self) -> None:
+    def _call(self, inputs: list[tf.Tensor], cancellation: Cancellation) -> list[tf.Tensor]:
+        tokens = [tf.constant(uuid.uuid4().hex) for _ in range(self._inputs - len(inputs))]
+        return private_api.call_function(
+            self._name, inputs + tokens, self._outputs, self._attributes, cancellation.manager
+        )
+
+    def _load(self, inputs: list[tf.Tensor]) -> None:
         with self._lock:
             if self._loaded:
                 return
@@ -57,6 +61,11 @@ class Graph:
                 private_api.add_function(function)
             names = [function.signature.name for function in reversed(functions)]
             weakref.finalize(self, _remove_functions, names).atexit = False
+            # A cancelled call only compiles. Otherwise each thread's first call would do that.
+            cancelled = Cancellation()
+            cancelled.cancel()
+            with contextlib.suppress(tf.errors.OpError):  # The real call reports a faulty graph.
+                self._call(inputs, cancelled)
             self._loaded = True
 
 

@@ -39,7 +39,7 @@ def prepare(functions: list[Any]) -> int:
     wrappers = {}
     for node in nodes:
         for callee in _callees(node) if node.op in _LOOPS | _BRANCHES else ():
-            if calls.needs_onednn(callee.name):
+            if calls.needs_own_graph(callee.name):
                 wrapper = wrappers[callee.name] = _set_apart(calls.by_name[callee.name])
                 callee.name = wrapper.signature.name
     for node in nodes:
@@ -67,25 +67,27 @@ class _Calls:
     def __init__(self, functions: list[Any]) -> None:
         self.by_name = {function.signature.name: function for function in functions}
         self.depth = functools.cache(self._depth)
-        self.needs_onednn = functools.cache(self._needs_onednn)
+        self.needs_own_graph = functools.cache(self._needs_own_graph)
 
     def _depth(self, name: str) -> int:
         """A branch, or what is set apart, runs on another thread while the one around it waits."""
         depths = (
             (node.op in _BRANCHES)
-            + (node.op in _LOOPS | _BRANCHES and self.needs_onednn(callee))
+            + (node.op in _LOOPS | _BRANCHES and self.needs_own_graph(callee))
             + self.depth(callee)
             for node in self.by_name[name].node_def
             for callee in self._names(node)
         )
         return max(depths, default=0)
 
-    def _needs_onednn(self, name: str) -> bool:
+    def _needs_own_graph(self, name: str) -> bool:
+        if "_tf_data_function" in self.by_name[name].attr:  # Only there is a `reduce` step inlined.
+            return True
         nodes = [n for n in self.by_name[name].node_def if n.op not in _LOOPS | _BRANCHES]
         return any(
             node.op.startswith(_ONEDNN)
             or (node.op == "MatMul" and node.attr["T"].type == tf.bfloat16)
-            or any(map(self.needs_onednn, self._names(node)))
+            or any(map(self.needs_own_graph, self._names(node)))
             for node in nodes
         )
 
