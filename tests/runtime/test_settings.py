@@ -23,7 +23,9 @@ print(
 def run(script, **variables):
     environment = {k: v for k, v in os.environ.items() if k not in VARIABLES} | variables
     command = [sys.executable, "-c", script + REPORT]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, check=True, timeout=200
+    )
 
 
 @pytest.mark.slow
@@ -53,6 +55,22 @@ tff_fl.runtime.configure_tensorflow()
     )
     assert done.stdout.split() == ["0", "3", "0"]
     assert "came too late to set inter-op threads, so" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_round_ends_in_a_pool_that_the_user_made_smaller_afterwards():
+    done = run("""
+import tff_fl
+tff_fl.runtime.configure_tensorflow()
+import tensorflow as tf
+tf.config.threading.set_inter_op_parallelism_threads(1)
+from tests.algorithms import problems as p
+process = tff_fl.build_submodel_fed_avg(p.mlp_fn, keep=[0.5, 1.0], client_optimizer=p.sgd(0.1, 0.9))
+with tff_fl.runtime.local():
+    metrics = process.next(process.initialize(), p.cohort({0: 5, 1: 9})).metrics
+print(metrics["train"]["num_examples"])
+""")
+    assert done.stdout.split()[0] == "14"
 
 
 def test_parallel_tf_data_and_keras_work_under_them():

@@ -90,3 +90,10 @@ def test_no_result_shares_memory_with_the_callers_arrays(local):
     dataset = graph(lambda x: tf.data.Dataset.from_tensors(x), vector)(given)
     given[:] = 5
     assert set(same) == set(dataset.get_single_element().numpy()) == {1}
+
+
+def test_a_function_for_xla_may_multiply_matrices(local):
+    square = tf.function(lambda x: x @ x, jit_compile=True)
+    work = tff_fl.rounds.local_computation(tff.TensorType(np.float32, [2, 2]))(lambda x: square(x))
+    given = np.float32([[1, 2], [3, 4]])
+    np.testing.assert_array_equal(work(given), given @ given)

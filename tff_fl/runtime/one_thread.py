@@ -30,7 +30,9 @@ _blocked = 0
 def prepare(functions: list[Any]) -> int:
     """Changes the `FunctionDef`s if they suit, and gives the threads that a call blocks, or 0."""
     nodes = [node for function in functions for node in function.node_def]
-    if not settings.blockable_threads or not private_api.has_only_cpus():
+    if not _pool_has_room() or not private_api.has_only_cpus():
+        return 0
+    if any(map(_is_for_xla, [*functions, *nodes])):  # It knows none of oneDNN's ops.
         return 0
     calls = _Calls(functions)
     threads = 1 + calls.depth(functions[-1].signature.name)
@@ -61,6 +63,15 @@ def reserved(threads: int) -> Iterator[None]:
         with _changed:
             _blocked -= threads
             _changed.notify_all()
+
+
+def _pool_has_room() -> bool:
+    """A user may have made the pool smaller since we chose its size."""
+    return 0 < settings.blockable_threads < tf.config.threading.get_inter_op_parallelism_threads()
+
+
+def _is_for_xla(part: Any) -> bool:
+    return "_XlaMustCompile" in part.attr and part.attr["_XlaMustCompile"].b
 
 
 class _Calls:
