@@ -3,6 +3,7 @@
 import re
 
 AVERAGES = ("holders", "cohort")
+SAMPLINGS = ("fixed", "poisson")
 CLIENT_WEIGHTINGS = ("examples", "uniform")
 NODE_INITS = ("shared", "independent", "scaled")
 PARTITIONS = ("natural", "iid", "dirichlet", "shards")

@@ -56,7 +56,7 @@ FLAGS = [
         "client_weighting",
         CLIENT_WEIGHTINGS,
         None,
-        "By default examples, but uniform for --algorithm=scaffold and under noise.",
+        "By default examples, but uniform for --algorithm=scaffold, a robust aggregator and noise.",
         needs("client_weighting"),
         brief=False,
     ),
@@ -127,6 +127,9 @@ class Algorithm:
         }
         defaults |= _UNDER_NOISE if private else {}
         wanted = [name for name in _PLAIN if self.builder.wants(name, options)]
+        if self._aggregation.is_robust:
+            defaults["client_weighting"] = "uniform"
+            wanted += filter(self.builder.takes, ["client_weighting"])
         if private:  # A builder's **arguments may well lead to FedAvg, which has no average.
             wanted += filter(self.builder.takes, ["client_weighting"])
             wanted += filter(self.builder.names, ["average"])
@@ -152,7 +155,7 @@ class Algorithm:
         """`known` are further arguments, for a builder that names them."""
         builder = self.builder
         arguments = self._arguments | {name: build() for name, build in self._optimizers.items()}
-        arguments |= self._aggregation.arguments(clients_per_round)
+        arguments |= self._aggregation.arguments(clients_per_round, population)
         arguments |= {name: value for name, value in known.items() if builder.names(name)}
         if builder.takes("seed"):
             arguments["seed"] = self._seed

@@ -270,9 +270,6 @@ def test_a_bad_number_of_workers(workers):
 
 
 def test_what_it_cannot_run_is_refused_by_name(local):
-    secure = federated(lambda x: tff.federated_secure_sum(x, 10), at_clients(i32))
-    with pytest.raises(NotImplementedError, match="federated_secure_sum"):
-        secure([1])
     queue_size = graph(lambda: tf.queue.FIFOQueue(1, tf.int32).size())
     with pytest.raises(NotImplementedError, match="FIFOQueueV2"):
         queue_size()

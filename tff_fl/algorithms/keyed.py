@@ -59,7 +59,7 @@ def build_keyed_fed_avg(
       oov_row: The out-of-vocabulary row. By default 1 with `mask_zero` and 0 without, as Keras's
         `StringLookup` numbers it with and without a mask token.
 
-    The other arguments, and the process, are as for `build_fed_avg`. With an `aggregator` or
+    The other arguments, and the process, are as for `build_fed_avg`. With a TFF factory or
     `privacy`, clients pad their updates to the whole table.
     """
     info = describe(build_keyed_fed_avg, locals())

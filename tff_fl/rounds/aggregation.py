@@ -1,4 +1,4 @@
-"""How a round's updates combine: by the sparse mean, or through a `tff.aggregators` factory."""
+"""How a round's updates combine: by the sparse mean, robustly, or by a TFF factory."""
 
 import collections
 from typing import Any, TypeAlias
@@ -9,8 +9,10 @@ import tensorflow_federated as tff
 
 from tff_fl import private_api
 from tff_fl.aggregators import Mean
+from tff_fl.aggregators.robust import RobustAggregator
 from tff_fl.choices import CLIENT_WEIGHTINGS
 from tff_fl.local.model_spec import Delta
+from tff_fl.rounds import stacking
 from tff_fl.rounds.holding import Holding
 from tff_fl.rounds.mean import MeanUpdate, build_mean, divide
 from tff_fl.rounds.messages import Upload
@@ -19,7 +21,10 @@ from tff_fl.rounds.rule_chain import RuleChain
 from tff_fl.rounds.tracing import plain_computation, type_of
 
 Aggregator: TypeAlias = (
-    Mean | tff.aggregators.WeightedAggregationFactory | tff.aggregators.UnweightedAggregationFactory
+    Mean
+    | RobustAggregator
+    | tff.aggregators.WeightedAggregationFactory
+    | tff.aggregators.UnweightedAggregationFactory
 )
 
 
@@ -37,7 +42,10 @@ class Aggregation:
             )
         self._holding, self.weighting = holding, client_weighting
         factory = factory_of(aggregator, privacy)
-        self._process = None if factory is None else self._created(factory)
+        self._robust = factory if isinstance(factory, RobustAggregator) else None
+        if self._robust:
+            stacking.require_meaning(self._robust, holding, client_weighting)
+        self._process = None if factory is None or self._robust else self._created(factory)
         # TFF's factories refuse unknown dimensions, so clients pad their updates to full size.
         self.is_padded = self._process is not None
         self.is_private = self.is_padded and private_api.adds_private_noise(self._process)
@@ -71,7 +79,7 @@ class Aggregation:
 
     def check_weight(self, usable: tf.Tensor, given: tf.Tensor, sent: tf.Tensor) -> None:
         """Only the running round shows whether a rule has changed a weight."""
-        if self._process is not None and not self._process.is_weighted:
+        if self._robust or (self._process is not None and not self._process.is_weighted):
             message = (
                 "A rule changed an update's weight, and the aggregator takes no weights. Use a "
                 "weighted aggregator, or have the rule scale the update itself."
@@ -83,9 +91,13 @@ class Aggregation:
             return tff.federated_value((), tff.SERVER)
         return self._process.initialize()
 
-    def next(self, state: tff.Value, uploads: tff.Value) -> tuple[Any, Any, dict[str, tff.Value]]:
+    def next(
+        self, state: tff.Value, uploads: tff.Value, ids: tff.Value
+    ) -> tuple[Any, Any, dict[str, tff.Value]]:
         """Within a round: its next state, the `MeanUpdate`, and its metrics."""
         upload_type, process = uploads.type_signature.member, self._process
+        if self._robust:
+            return state, stacking.combine(self._robust, self._holding, uploads, ids), {}
         if process is None:
             return state, self._holding.build_mean(upload_type)(uploads), {}
         held = self._holding.held if self._holding.by_holders else None
@@ -135,8 +147,8 @@ class Aggregation:
             return factory.create(value_type, tff.TensorType(np.float32))
         if not isinstance(factory, tff.aggregators.UnweightedAggregationFactory):
             raise TypeError(
-                f"aggregator is a {type(factory).__name__}; pass a tff.aggregators factory, such "
-                "as tff.learning.robust_aggregator()."
+                f"aggregator is a {type(factory).__name__}; pass one of tff_fl.aggregators, such "
+                "as Median(), or a tff.aggregators factory."
             )
         if self.weighting != "uniform":
             raise ValueError(
@@ -147,7 +159,7 @@ class Aggregation:
 
 
 def factory_of(aggregator: Aggregator | None, privacy: Privacy | None) -> Any:
-    """The TFF factory that these arguments of a builder amount to. None for the sparse mean."""
+    """What these arguments of a builder amount to. None for the sparse mean."""
     factory = None if isinstance(aggregator, Mean) else aggregator
     if privacy is None:
         return factory

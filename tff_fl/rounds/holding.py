@@ -25,6 +25,7 @@ class Holding:
 
     listed_tiers = 0  # How many tiers get a report of their own.
     by_holders = False  # Whether an entry is averaged over its holders, or over the cohort.
+    slices_differ = False  # Whether a round's clients are known to hold different parts.
     rescale = "none"
 
     def __init__(self, spec: ModelSpec) -> None:

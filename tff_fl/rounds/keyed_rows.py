@@ -26,6 +26,7 @@ class KeyedRows(Holding):
         super().__init__(spec)
         self._keyed = KeyedTable(spec, layer, max_keys, oov_row)
         self._table = self._keyed.table_in(spec.weight_specs)
+        self.slices_differ = self._keyed.trainable
 
     def slice_type(self) -> tff.Type:
         keyed = self._keyed
@@ -84,8 +85,10 @@ class KeyedRows(Holding):
         return self._with_table(delta, lambda rows: self._spread(rows, indices))
 
     def held(self, indices: Any) -> Delta:
-        ones = tf.ones([self._keyed.num_keys, 1])
-        return self._with_table(super().held(indices), lambda _: self._spread(ones, indices) > 0)
+        def own_rows(_: tf.Tensor) -> tf.Tensor:
+            return self._spread(tf.ones_like(indices, tf.float32)[:, None], indices) > 0
+
+        return self._with_table(super().held(indices), own_rows)
 
     def packed(self, upload: Upload) -> Upload:
         """Without the spare keys and their rows."""

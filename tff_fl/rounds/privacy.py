@@ -7,7 +7,11 @@ from typing import Any
 
 import tensorflow_federated as tff
 
+from tff_fl.choices import SAMPLINGS
 from tff_fl.integers import is_integer
+
+_LEAST_NOISE, _MOST_NOISE = 0.1, 1000  # The multipliers among which `for_epsilon` searches.
+_COUNT_NOISE = 0.05  # TFF's deviation for the count of unclipped updates, per client of a cohort.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,54 +21,149 @@ class Privacy:
         privacy = Privacy(clip_norm=0.5, noise_multiplier=2.0, clients_per_round=100)
         process = build_fed_avg(model_fn, privacy=privacy, client_weighting="uniform", ...)
 
-    `training.run` then draws secret cohorts of that size, and reports `epsilon` for each round.
+    `training.run` then draws secret cohorts, and reports `epsilon` for each round.
 
     Attributes:
-      clip_norm: The largest L2 norm of an update.
-      noise_multiplier: The noise's standard deviation, in units of `clip_norm`.
-      clients_per_round: What the noisy sum is divided by, whoever is dropped.
+      clip_norm: The largest L2 norm of an update; with `clip_quantile`, in round 1.
+      noise_multiplier: The noise's standard deviation, in units of the clip norm.
+      clients_per_round: What the noisy sum is divided by, whoever comes or is dropped.
       delta: The delta at which epsilon is reported.
+      sampling: "fixed" draws exactly `clients_per_round` clients. With "poisson" each client joins
+        by itself, and that is their expected number.
+      clip_quantile: If set, the clip norm moves towards this quantile of the updates' norms (Andrew
+        et al. 2021). Epsilon stays the same, and the updates get a little more noise.
+      target_epsilon: If set, a run that would spend more is refused. `for_epsilon` sets it.
     """
 
     clip_norm: float
     noise_multiplier: float
     clients_per_round: int
     delta: float = 1e-5
+    sampling: str = "fixed"
+    clip_quantile: float | None = None
+    target_epsilon: float | None = None
 
     def __post_init__(self) -> None:
-        for name in "clip_norm", "noise_multiplier", "delta":
+        target = [] if self.target_epsilon is None else ["target_epsilon"]
+        for name in "clip_norm", "noise_multiplier", "delta", *target:
             if not 0 < getattr(self, name) < math.inf:
                 raise ValueError(f"{name} is {getattr(self, name)}; give a number above 0.")
-        if not is_integer(self.clients_per_round) or self.clients_per_round < 1:
+        _require_count("clients_per_round", self.clients_per_round)
+        if self.sampling not in SAMPLINGS:
+            raise ValueError(f"sampling is {self.sampling!r}; use 'fixed' or 'poisson'.")
+        if self.clip_quantile is None:
+            return
+        if not 0 < self.clip_quantile < 1:
             raise ValueError(
-                f"clients_per_round is {self.clients_per_round!r}; give a whole number above 0."
+                f"clip_quantile is {self.clip_quantile}; give a number between 0 and 1."
+            )
+        if self.noise_multiplier >= 2 * _COUNT_NOISE * self.clients_per_round:
+            raise ValueError(
+                f"clip_quantile needs over {self.noise_multiplier / (2 * _COUNT_NOISE):g} clients "
+                f"a round at a noise multiplier of {self.noise_multiplier:g}, or its count of "
+                "clipped updates alone would spend all of epsilon. Use more clients or less noise, "
+                "or leave it out."
             )
 
+    @classmethod
+    def for_epsilon(
+        cls, target_epsilon: float, *, rounds: int, population: int, **fields: Any
+    ) -> "Privacy":
+        """With the least noise, to four digits, that keeps `rounds` rounds within the target.
+
+            Privacy.for_epsilon(
+                2.0, rounds=500, population=len(data.train), clip_norm=0.5, clients_per_round=100)
+
+        Args:
+          target_epsilon: What the whole run may spend.
+          rounds: The most that it will have.
+          population: The number of training clients.
+          fields: The others, except `noise_multiplier`.
+        """
+        import dp_accounting
+
+        _require_count("rounds", rounds)
+        _require_count("population", population)
+        draft = cls(noise_multiplier=_LEAST_NOISE, target_epsilon=target_epsilon, **fields)
+        draft._require_population(population)
+
+        def whole_run(exponent: float) -> Any:
+            event = _event(draft.sampling, 10**exponent, draft.clients_per_round, population)
+            return dp_accounting.SelfComposedDpEvent(event, int(rounds))
+
+        try:
+            exponent = dp_accounting.calibrate_dp_mechanism(
+                lambda: _accountant(draft.sampling),
+                whole_run,
+                target_epsilon,
+                draft.delta,
+                dp_accounting.ExplicitBracketInterval(
+                    *map(math.log10, (_LEAST_NOISE, _MOST_NOISE))
+                ),
+                tol=1e-5,
+            )
+        except ValueError as error:
+            raise ValueError(
+                f"No noise multiplier from {_LEAST_NOISE} to {_MOST_NOISE} spends an epsilon of "
+                f"{target_epsilon:g} in {rounds} rounds. Change the target, the rounds or the "
+                "clients per round."
+            ) from error
+        # A run resumes only with the same multiplier, and another machine's last digits may differ.
+        scale = 10 ** (3 - math.floor(exponent))
+        noise = math.ceil(10**exponent * scale) / scale
+        return cls(noise_multiplier=noise, target_epsilon=target_epsilon, **fields)
+
     def aggregator(self) -> tff.aggregators.UnweightedAggregationFactory:
-        return tff.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(
-            float(self.noise_multiplier), int(self.clients_per_round), float(self.clip_norm)
-        )
+        factory = tff.aggregators.DifferentiallyPrivateFactory
+        given = float(self.noise_multiplier), int(self.clients_per_round), float(self.clip_norm)
+        if self.clip_quantile is None:
+            return factory.gaussian_fixed(*given)
+        return factory.gaussian_adaptive(*given, float(self.clip_quantile))
 
     def epsilon(self, rounds: int, population: int) -> float:
-        """For replacing all of one client's data, with secret cohorts drawn without replacement."""
+        """With secret cohorts, for replacing one client's data or, under "poisson", removing it."""
         from dp_accounting import rdp
 
+        self._require_population(population)
+        spent = _one_round(self.sampling, self.noise_multiplier, self.clients_per_round, population)
+        return float(rdp.compute_epsilon(spent.orders, rounds * spent.rdp, self.delta)[0])
+
+    def _require_population(self, population: int) -> None:
         if self.delta >= 1 / population:
             raise ValueError(
                 f"delta is {self.delta}; with {population} clients it protects nobody unless it "
                 f"is above 0 and well below {1 / population:.2g}."
             )
-        one_round = _one_round(self.noise_multiplier, self.clients_per_round, population)
-        return float(rdp.compute_epsilon(one_round.orders, rounds * one_round.rdp, self.delta)[0])
+        if self.clients_per_round > population:
+            raise ValueError(
+                f"clients_per_round is {self.clients_per_round}, and there are {population} "
+                "clients. Ask for at most that many."
+            )
+
+
+def _require_count(name: str, value: Any) -> None:
+    if not is_integer(value) or value < 1:
+        raise ValueError(f"{name} is {value!r}; give a whole number above 0.")
 
 
 @functools.lru_cache(maxsize=16)
-def _one_round(noise_multiplier: float, cohort: int, population: int) -> Any:
-    from dp_accounting import GaussianDpEvent, SampledWithoutReplacementDpEvent, rdp
+def _one_round(sampling: str, noise_multiplier: float, cohort: int, population: int) -> Any:
+    return _accountant(sampling).compose(_event(sampling, noise_multiplier, cohort, population))
 
+
+def _accountant(sampling: str) -> Any:
+    from dp_accounting import NeighboringRelation, rdp
+
+    relation = "ADD_OR_REMOVE_ONE" if sampling == "poisson" else "REPLACE_ONE"
+    return rdp.RdpAccountant(neighboring_relation=NeighboringRelation[relation])
+
+
+def _event(sampling: str, noise_multiplier: float, cohort: int, population: int) -> Any:
+    import dp_accounting as dp
+
+    if sampling == "poisson":
+        return dp.PoissonSampledDpEvent(cohort / population, dp.GaussianDpEvent(noise_multiplier))
     # Cohorts have a fixed size, so a neighbour replaces a client, which moves the sum by up to two
     # clip norms.
-    noise = GaussianDpEvent(noise_multiplier / 2)
-    relation = rdp.rdp_privacy_accountant.NeighborRel.REPLACE_ONE
-    accountant = rdp.RdpAccountant(neighboring_relation=relation)
-    return accountant.compose(SampledWithoutReplacementDpEvent(population, cohort, noise))
+    noise = dp.GaussianDpEvent(noise_multiplier / 2)
+    return dp.SampledWithoutReplacementDpEvent(population, cohort, noise)

@@ -38,7 +38,9 @@ class Round:
         """Call it inside a `tff.federated_computation`."""
         aggregation = self._client.aggregation
         results = tff.federated_map(self._client_update, self.inputs(state, clients, own_states))
-        aggregator, mean, measured = aggregation.next(state.aggregator, results.output.update)
+        aggregator, mean, measured = aggregation.next(
+            state.aggregator, results.output.update, clients.id
+        )
         changes = {"aggregator": aggregator}
         if self._needs_rules_step():
             given = state, mean, tff.federated_sum(results.sums)

@@ -73,6 +73,10 @@ class Tiers(Holding):
         self._tier_of = _traced(tier_of or (lambda client_id: client_id % len(self.plans)))
         # By name, as tf.data orders a mapping: TFF would swap the groups' indices otherwise.
         self.widths = dict(sorted(item for plan in self.plans for item in plan.widths.items()))
+        sizes = [self.kept(tier) for tier in range(len(self.plans))]
+        self.slices_differ = any(size != sizes[0] for size in sizes) or (
+            selection in ("random", "blocks") and sizes[0] != self.widths
+        )
 
     def tier(self, client_id: tf.Tensor) -> tf.Tensor:
         tier, count = self._tier_of(client_id), len(self.plans)

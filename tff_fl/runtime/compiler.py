@@ -118,6 +118,8 @@ class _Compiler:
         if isinstance(block, tff.framework.CompiledComputation):
             return functools.partial(self._call_graph, _graph(block.proto), block.type_signature)
         if isinstance(block, tff.framework.Intrinsic):
+            if block.uri.startswith("federated_secure_"):
+                return self.load(_in_the_clear(block))
             return functools.partial(self._call_intrinsic, block.uri, block.type_signature)
         raise _refusal(f"a tff.framework.{type(block).__name__} block")
 
@@ -230,6 +232,12 @@ def _graph(proto: Any) -> Graph:
         raise _refusal(f"a computation of kind {kind!r}")
     digest = hashlib.sha256(proto.tensorflow.SerializeToString()).digest()
     return _GRAPHS.setdefault(digest, Graph(graph_import.to_functions, proto.tensorflow))
+
+
+def _in_the_clear(intrinsic: tff.framework.Intrinsic) -> tff.Computation:
+    """TFF's own simulation of a secure intrinsic: its arithmetic and checks, with no secrecy."""
+    alone = tff.framework.ConcreteComputation.from_building_block(intrinsic)
+    return tff.backends.test.replace_secure_intrinsics_with_bodies(alone)
 
 
 @functools.cache

@@ -3,6 +3,9 @@
 import dataclasses
 import secrets
 
+import numpy as np
+
+from tff_fl.aggregators.robust import RobustAggregator
 from tff_fl.data import Population
 from tff_fl.data.checks import whole_number
 from tff_fl.rounds.client import Client
@@ -16,6 +19,7 @@ class Cohorts:
     client_steps_per_round: int | None
     seed: int
     secret_cohorts: bool | None
+    poisson_sampling: bool | None = None  # `clients_per_round` is then the expected number.
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
@@ -23,6 +27,11 @@ class Cohorts:
                 whole_number(name, value, minimum=0 if name == "seed" else 1)
         if self.client_epochs_per_round and self.client_steps_per_round:
             raise ValueError("Give client_epochs_per_round or client_steps_per_round, not both.")
+
+    @property
+    def size(self) -> int | None:
+        """None if it varies."""
+        return None if self.poisson_sampling else self.clients_per_round
 
     def require_enough(self, train: Population) -> None:
         if self.clients_per_round > len(train):
@@ -38,13 +47,20 @@ class Cohorts:
                 f"{needed} clients in every round. Leave it out, or build the process anew."
             )
 
+    def require_defensible(self, aggregator: object) -> None:
+        needed = aggregator.fewest_clients if isinstance(aggregator, RobustAggregator) else 1
+        if self.clients_per_round < needed:
+            raise ValueError(
+                f"clients_per_round is {self.clients_per_round}, and {aggregator} needs {needed} "
+                "to withstand its attackers. Ask for that many, or change its settings."
+            )
+
     def require_feasible(self, train: Population) -> None:
         require_feasible_work(
             train, self.client_batch_size, self.client_epochs_per_round, self.client_steps_per_round
         )
 
     def draw(self, train: Population, round_number: int) -> list[Client]:
-        seed = secrets.randbits(128) if self.secret_cohorts else self.seed
         return [
             Client(
                 id,
@@ -57,8 +73,15 @@ class Cohorts:
                     steps=self.client_steps_per_round,
                 ),
             )
-            for id in train.sample(self.clients_per_round, seed=seed, round=round_number)
+            for id in self._ids(train, round_number)
         ]
+
+    def _ids(self, train: Population, round_number: int) -> np.ndarray:
+        seed = secrets.randbits(128) if self.secret_cohorts else self.seed
+        if not self.poisson_sampling:
+            return train.sample(self.clients_per_round, seed=seed, round=round_number)
+        draws = np.random.default_rng([seed, round_number]).random(len(train))
+        return train.ids[draws < self.clients_per_round / len(train)]
 
 
 def require_feasible_work(

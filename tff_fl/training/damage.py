@@ -22,6 +22,13 @@ _WORSE_FACTOR, _WORSE_ACCURACY = 2, 0.05
 _CLEAR_LEAD, _SHARE_LEFT = 0.3, 0.2
 
 
+def all_dropped(row: Row, cohort_size: int | None) -> bool:
+    """`cohort_size` is None if it varies. A round to which nobody came has dropped nobody."""
+    if cohort_size is None:
+        return bool(row.get("clients_dropped")) and row.get("train_examples") == 0
+    return row.get("clients_dropped") == cohort_size
+
+
 class Damage:
     """Only an evaluation vouches for a model, because damage may show many rounds late.
 
@@ -32,7 +39,7 @@ class Damage:
       remark: Of the first test loss that was very high although the model was accurate.
     """
 
-    def __init__(self, highest_loss: float, classes: int | None, cohort_size: int) -> None:
+    def __init__(self, highest_loss: float, classes: int | None, cohort_size: int | None) -> None:
         self._highest_loss, self._classes, self._cohort_size = highest_loss, classes, cohort_size
         self._norms: collections.deque[float] = collections.deque(maxlen=_USUAL_ROUNDS)
         self._high_rounds = 0
@@ -52,7 +59,7 @@ class Damage:
         self._high_rounds = 0 if loss <= self._highest_loss else self._high_rounds + 1
         if self._high_rounds == _HIGH_ROUNDS:
             self._note(row, f"the training loss has diverged, to {loss:.3g}")
-        elif self._usual_norm and row.get("clients_dropped") == self._cohort_size:
+        elif self._usual_norm and all_dropped(row, self._cohort_size):
             self._note(row, "no client can train the model any more")
         self._previous = row
 

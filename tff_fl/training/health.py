@@ -10,7 +10,7 @@ from tff_fl.csv_files import Row
 from tff_fl.data import FederatedData
 from tff_fl.data.clients.population import spaced_examples
 from tff_fl.local.model_spec import ModelSpec, ModelWeights
-from tff_fl.training.damage import LOWER_THE_RATE
+from tff_fl.training.damage import LOWER_THE_RATE, all_dropped
 
 _PROBE_CLIENTS, _PROBE_EXAMPLES = 16, 128
 _IDLE_ROUNDS_TO_STOP = 5
@@ -33,8 +33,8 @@ class Health:
         self._collapsed = False
         self._give_room(False)
 
-    def check_round(self, row: Row, cohort_size: int) -> None:
-        if row.get("clients_dropped") == cohort_size:
+    def check_round(self, row: Row, cohort_size: int | None) -> None:
+        if all_dropped(row, cohort_size):
             self._warn(
                 f"Round {row['round']}: every client was dropped as empty or not finite, so none "
                 "of them changed the model."
@@ -84,8 +84,8 @@ class Health:
             )
 
 
-def stop_if_idle(rows: Sequence[Row], cohort_size: int) -> None:
-    idle = [row.get("clients_dropped") == cohort_size for row in rows[-_IDLE_ROUNDS_TO_STOP:]]
+def stop_if_idle(rows: Sequence[Row], cohort_size: int | None) -> None:
+    idle = [all_dropped(row, cohort_size) for row in rows[-_IDLE_ROUNDS_TO_STOP:]]
     if sum(idle) == _IDLE_ROUNDS_TO_STOP:
         raise FloatingPointError(
             f"Every client was dropped in {_IDLE_ROUNDS_TO_STOP} rounds in a row, up to round "

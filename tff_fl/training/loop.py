@@ -62,9 +62,7 @@ class Loop:
             self._messages.warn,
         )
         self._health = Health(spec, data, self._messages.warn)
-        self._damage = Damage(
-            self._health.highest_loss, data.num_classes, cohorts.clients_per_round
-        )
+        self._damage = Damage(self._health.highest_loss, data.num_classes, cohorts.size)
         self._evaluator = Evaluator(process, info, data, progress)
         self._checkpoints = Checkpoints(path, store, callbacks.best_round)
         self._outputs = Outputs(path, data, self._evaluator, self._checkpoints)
@@ -112,7 +110,7 @@ class Loop:
 
     def train(self, snapshot: Snapshot, begin: Callable[[], None]) -> None:
         """Calls `begin` before the first change to the run's files."""
-        schedule, rows, cohort_size = self._schedule, snapshot.rows, self._cohorts.clients_per_round
+        schedule, rows, cohort_size = self._schedule, snapshot.rows, self._cohorts.size
         if self._progress and self._info.summary:
             say(self._info.summary)
         if self._evaluator.remark:
@@ -230,7 +228,7 @@ class Loop:
         row |= self._columns(metrics)
         if privacy := self._info.privacy:
             row["epsilon"] = privacy.epsilon(number, len(self._data.train))
-        self._health.check_round(row, self._cohorts.clients_per_round)
+        self._health.check_round(row, self._cohorts.size)
         with self._new_damage_reported(state):
             self._damage.see_training(row)
             if self._damage.outsized_round == number:

@@ -3,9 +3,25 @@
 from tff_fl.data import FederatedData
 from tff_fl.rounds.privacy import Privacy
 
+# Two records' parameters are compared only where both have them, and older runs lack these. So
+# they are recorded with the loop's options, where a missing one stands for its default.
+LATER_PARAMETERS = ("privacy.sampling", "privacy.clip_quantile", "privacy.target_epsilon")
 
-def require_accountable(privacy: Privacy, data: FederatedData) -> None:
-    privacy.epsilon(1, len(data.train))  # It refuses a delta that protects nobody.
+
+def later_options(privacy: Privacy | None) -> dict[str, object]:
+    if privacy is None:
+        return {}
+    return {"clip_quantile": privacy.clip_quantile, "target_epsilon": privacy.target_epsilon}
+
+
+def require_accountable(privacy: Privacy, data: FederatedData, total_rounds: int) -> None:
+    spent = privacy.epsilon(total_rounds, len(data.train))  # It refuses a delta that is too large.
+    if privacy.target_epsilon is not None and spent > privacy.target_epsilon:
+        raise ValueError(
+            f"{total_rounds} rounds on {len(data.train)} clients would spend an epsilon of "
+            f"{spent:.4g}, and target_epsilon is {privacy.target_epsilon:g}. Ask for fewer rounds, "
+            "or start a new run with the target set for this many."
+        )
     if data.scaling is not None or data.imputed:
         use = "fill in missing cells" if data.imputed else "scale the features"
         raise ValueError(

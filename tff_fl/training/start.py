@@ -21,7 +21,7 @@ from tff_fl.training.cohorts import Cohorts
 from tff_fl.training.garbage import free_models_like
 from tff_fl.training.loop import Loop, Schedule
 from tff_fl.training.parameters import describe_parameters
-from tff_fl.training.privacy import require_accountable
+from tff_fl.training.privacy import LATER_PARAMETERS, later_options, require_accountable
 from tff_fl.training.results import Result
 
 
@@ -93,12 +93,12 @@ def run(
         client_steps_per_round,
         info.seed if seed is None else seed,
         bool(secret_cohorts or info.privacy) or None,
+        bool(info.privacy and info.privacy.sampling == "poisson") or None,
     )
     cohorts.require_enough(data.train)
     cohorts.require_size(cohort_size)
     cohorts.require_feasible(data.train)
-    if info.privacy:
-        require_accountable(info.privacy, data)
+    cohorts.require_defensible(info.settings.get("aggregator"))
     all_callbacks = Callbacks(callbacks, path)
     all_callbacks.check(data)
     schedule = Schedule(
@@ -106,12 +106,15 @@ def run(
         whole_number("rounds_per_eval", rounds_per_eval, minimum=1),
         whole_number("rounds_per_checkpoint", rounds_per_checkpoint, minimum=1),
     )
+    if info.privacy:
+        require_accountable(info.privacy, data, schedule.total_rounds)
     spec = ModelSpec(info.model_fn, info.seed, recheck=False)
     saved_model.require_savable(spec.keras_model)
     if isinstance(initial_weights, list):
         initial_weights = spec.from_keras_order(initial_weights)
     start = None if initial_weights is None else description.digest(initial_weights)
-    options = {"weights": start, "callbacks": all_callbacks.deciding or None}
+    options: dict[str, object] = {"weights": start, "callbacks": all_callbacks.deciding or None}
+    options |= later_options(info.privacy)
     record = {
         "setting": description.describe_options(settings or {}),
         "algorithm": description.describe_algorithm(info),
@@ -173,7 +176,8 @@ def _parameters(info: ProcessInfo, callbacks: Callbacks) -> dict[str, object]:
     settings = {name: value for name, value in info.settings.items() if name not in models}
     if info.privacy:  # Its fields say all that its aggregator would, and more clearly.
         settings = {"privacy": info.privacy} | settings | {"aggregator": None}
-    return describe_parameters(settings | {"callbacks": callbacks.deciding})
+    found = describe_parameters(settings | {"callbacks": callbacks.deciding})
+    return {name: value for name, value in found.items() if name not in LATER_PARAMETERS}
 
 
 def _provenance(data: FederatedData) -> dict[str, str]:

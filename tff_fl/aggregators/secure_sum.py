@@ -1,0 +1,28 @@
+"""The arithmetic of secure aggregation (Bonawitz et al. 2017)."""
+
+import dataclasses
+import math
+
+import tensorflow_federated as tff
+
+
+@dataclasses.dataclass(frozen=True)
+class SecureSum(tff.aggregators.WeightedAggregationFactory):
+    """The weighted mean, through TFF's secure sum of 32-bit integers. A simulation hides nothing.
+
+    Attributes:
+      bound: Each entry of an update, times its client's weight, is clipped to -bound..bound, and
+        rounded to one of 2**32 steps in that range.
+    """
+
+    bound: float = 1000.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.bound < math.inf:
+            raise ValueError(f"bound is {self.bound}; give a number above 0.")
+
+    def create(
+        self, value_type: tff.Type, weight_type: tff.Type
+    ) -> tff.templates.AggregationProcess:
+        secure = tff.aggregators.SecureSumFactory(float(self.bound))
+        return tff.aggregators.MeanFactory(secure).create(value_type, weight_type)

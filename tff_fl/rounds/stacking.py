@@ -1,0 +1,125 @@
+"""Stacks a cohort's updates at the server, for a `RobustAggregator` to combine."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_fl import autograph
+from tff_fl.aggregators import Median
+from tff_fl.aggregators.robust import RobustAggregator
+from tff_fl.local.model_spec import Delta
+from tff_fl.rounds import routing
+from tff_fl.rounds.holding import Holding
+from tff_fl.rounds.mean import MeanUpdate
+from tff_fl.rounds.messages import Upload
+from tff_fl.rounds.tracing import local_computation, plain_computation
+
+_USUAL_COHORT = 64
+
+
+class _Row(NamedTuple):
+    """A client's update, flat and at the server's size, with NaN where it holds nothing."""
+
+    trainable: tf.Tensor
+    statistics: tf.Tensor
+    usable: tf.Tensor
+    id: tf.Tensor
+
+
+def require_meaning(aggregator: RobustAggregator, holding: Holding, weighting: str) -> None:
+    if weighting != "uniform":
+        raise ValueError(
+            f"{type(aggregator).__name__} takes no weights, since a count of examples can be "
+            "forged. Pass client_weighting='uniform'."
+        )
+    if aggregator.needs_same_slices and holding.slices_differ:
+        raise ValueError(_different_slices(aggregator))
+
+
+def combine(
+    aggregator: RobustAggregator, holding: Holding, uploads: tff.Value, ids: tff.Value
+) -> tff.Value:
+    """`MeanUpdate@SERVER`. Call it inside a `tff.federated_computation`."""
+    specs = holding.spec.delta_specs
+
+    @plain_computation(uploads.type_signature.member, np.int32)
+    def as_row(upload: Upload, client_id: tf.Tensor) -> _Row:
+        full, held = holding.scatter(upload.delta, upload.indices), holding.held(upload.indices)
+        trainable, statistics = map(_flat, full, held, specs)
+        return _Row(trainable, statistics, upload.weight > 0, client_id)
+
+    stacked = routing.collect(tff.federated_map(as_row, (uploads, ids)), _USUAL_COHORT)
+
+    @local_computation(stacked.type_signature.member)
+    def combined(rows: _Row) -> MeanUpdate:
+        usable = tf.where(rows.usable)[:, 0]
+        order = tf.gather(usable, tf.argsort(tf.gather(rows.id, usable), stable=True))
+
+        def part(by: RobustAggregator, stack: tf.Tensor, like: Any) -> Any:
+            if not like:
+                return [], []
+            nothing = tf.zeros(stack.shape[1:], stack.dtype)
+            update, shares = tf.cond(
+                tf.size(order) > 0,
+                lambda: _checked(by, tf.gather(stack, order)),
+                lambda: (nothing, nothing),
+            )
+            update = update if holding.by_holders else update * shares
+            return _shaped(update, like), [share > 0 for share in _shaped(shares, like)]
+
+        trainable, held = part(aggregator, rows.trainable, specs.trainable)
+        # Their scale is not the weights', and a median keeps a variance above zero.
+        statistics, _ = part(Median(), rows.statistics, specs.statistics)
+        held = held if holding.by_holders else []
+        return MeanUpdate(Delta(trainable, statistics), held, tf.size(order) > 0)
+
+    return tff.federated_map(combined, stacked)
+
+
+def _checked(aggregator: RobustAggregator, updates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The combined update, and for each entry the share of the clients that hold it."""
+    name, held = type(aggregator).__name__, ~tf.math.is_nan(updates)
+    shares = tf.reduce_mean(tf.cast(held, updates.dtype), 0)
+    if aggregator.needs_same_slices:  # Only the running round shows what a user's selection does.
+        tf.Assert(tf.reduce_all(tf.equal(held, held[:1])), [_different_slices(aggregator)])
+    function: Callable[..., Any] = autograph.converted(aggregator.combine)
+    update = function(updates, held)
+    wanted = tf.TensorSpec(updates.shape[1:], updates.dtype)
+    if not (tf.is_tensor(update) and wanted.is_compatible_with(update)):
+        raise TypeError(
+            f"{name}.combine returned {update!r}. Return one {updates.dtype.name} tensor of shape "
+            f"{wanted.shape}, with a value for each entry."
+        )
+    update = tf.where(shares > 0, tf.ensure_shape(update, wanted.shape), 0)
+    message = (
+        f"{name}.combine returned a value that is not finite. An entry that a client does not hold "
+        "is NaN in updates: leave it out, as with tf.where(held, updates, 0)."
+    )
+    tf.Assert(tf.reduce_all(tf.math.is_finite(update)), [message])
+    return update, shares
+
+
+def _flat(values: Any, masks: Any, specs: Any) -> tf.Tensor:
+    dtype = tf.float64 if any(spec.dtype == tf.float64 for spec in specs) else tf.float32
+    parts = [
+        tf.reshape(tf.where(mask, tf.cast(value, dtype), math.nan), [spec.shape.num_elements()])
+        for value, mask, spec in zip(values, masks, specs, strict=True)
+    ]
+    return tf.concat([tf.zeros([0], dtype), *parts], 0)
+
+
+def _shaped(flat: tf.Tensor, specs: Any) -> list[tf.Tensor]:
+    parts = tf.split(flat, [spec.shape.num_elements() for spec in specs])
+    return [tf.cast(tf.reshape(p, s.shape), s.dtype) for p, s in zip(parts, specs, strict=True)]
+
+
+def _different_slices(aggregator: RobustAggregator) -> str:
+    return (
+        f"{type(aggregator).__name__} compares whole updates, and these clients hold different "
+        "parts of the model. Give them one size and a selection that they share, such as static "
+        "or rolling, or use Median, TrimmedMean or GeometricMedian."
+    )
