@@ -85,7 +85,7 @@ def build_client_update(
 
     @tff.federated_computation(at_clients(holding.slice_type()), at_clients(one_client))
     def client_update(slices: tff.Value, clients: tff.Value) -> tff.Value:
-        return tff.federated_map(train, tff.federated_zip(update.inputs(slices, clients))).output
+        return train(tff.federated_zip(update.inputs(slices, clients))).output
 
     return client_update
 

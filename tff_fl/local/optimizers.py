@@ -131,6 +131,15 @@ class ClientOptimizer:
                 stacklevel=3,
             )
 
+    @property
+    def momentum(self) -> float | None:
+        """None unless it is SGD at one rate for all steps."""
+        if not private_api.is_sgd(self._optimizer):
+            return None
+        with tf.init_scope():
+            hparams = self._optimizer.get_hparams(self._optimizer.initialize([]))
+            return float(hparams.get("momentum", 0))
+
     def start(self, weights: Sequence[Any], round_number: tf.Tensor | int = 1) -> Any:
         """A fresh state, at the round's learning rate."""
         return self.rates.in_round(initial_state(self._optimizer, weights), round_number)

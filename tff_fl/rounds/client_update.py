@@ -13,6 +13,7 @@ from tff_fl.local.model_spec import Delta
 from tff_fl.local.optimizers import ClientOptimizer
 from tff_fl.rounds.aggregation import Aggregation
 from tff_fl.rounds.client import client_type
+from tff_fl.rounds.exchange import Exchange
 from tff_fl.rounds.holding import Holding
 from tff_fl.rounds.messages import ClientOutput, Report, UpdateSize, Upload, size_in_bytes
 from tff_fl.rounds.rule import Update, Weights
@@ -29,12 +30,14 @@ class RuleSums(NamedTuple):
     tallies: dict[str, dict[str, tf.Tensor]]
     clients: tf.Tensor
     weight: tf.Tensor
+    holders: Any = ()  # That weight where the client holds an entry, if a `mean` hook may need it.
 
 
 class ClientResult(NamedTuple):
     output: ClientOutput
     sums: RuleSums
     states: list[tf.Tensor]  # Those of all rules, flat. They stay with the client.
+    to_sum: dict[str, Any]  # What a rule gave to `cohort_sum`, at the server's size.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,13 +60,13 @@ class ClientUpdate:
             inputs["own_states"] = own_states
         return inputs
 
-    def traced(self, work: Callable[[Any], Any]) -> tff.Computation:
-        """A computation that takes a client's `inputs`."""
+    def traced(self, work: Callable[..., Any], *others: tff.Type) -> tff.Computation:
+        """A computation that takes a client's `inputs`, and then any others."""
         states = self.rules.server_states, tf.nest.flatten(self.rules.client_states)
         specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, states)
         one_client = client_type(self.holding.spec.input_spec)
         types = self.inputs(self.holding.slice_type(), one_client, *map(type_of, specs))
-        return local_computation(types)(work)
+        return local_computation(types, *others)(work)
 
     def visit(self, tier: int, inputs: Any) -> Visit:
         return Visit(
@@ -77,26 +80,42 @@ class ClientUpdate:
             self._own_states(inputs),
         )
 
-    def build(self) -> tff.Computation:
-        """`(inputs -> ClientResult)`, for one client."""
-
-        def update(inputs: Any) -> ClientResult:
-            client_id = inputs["client"].id
-            result = self.holding.in_tier(client_id, lambda tier: self._result(tier, inputs))
-            output = result.output
-            if count := self.holding.listed_tiers:
-                own = self.holding.tier(client_id)
-                reports = [zeros_unless(tf.equal(own, t), output.report) for t in range(count)]
-                output = output._replace(report=reports)
-            tallies = {link.name: link.tallies for link in self.rules.links if link.tallies}
-            tallies = tf.nest.map_structure(
-                lambda tally: tf.where(result.sums.clients > 0, tally, 0), tallies
+    def build(self) -> Callable[[tff.Value], tff.Value]:
+        """From `{inputs}@CLIENTS` to `{ClientResult}@CLIENTS`, inside a federated computation."""
+        alone = self.traced(lambda inputs: self._update(inputs, None))
+        to_sum = alone.type_signature.result.to_sum
+        if not len(to_sum):
+            return lambda inputs: tff.federated_map(alone, inputs)
+        if self.aggregation.is_private:
+            raise ValueError(
+                f"The rule {tff.structure.name_list(to_sum)[0]} shows clients a sum over the "
+                "cohort, so one client's data would reach the others' updates, and epsilon would "
+                "not hold. Leave out the rule or the noise."
             )
-            return ClientResult(output, result.sums._replace(tallies=tallies), result.states)
+        informed = self.traced(lambda inputs, total: self._update(inputs, total), to_sum)
 
-        return self.traced(update)
+        def twice(inputs: tff.Value) -> tff.Value:
+            total = tff.federated_sum(tff.federated_map(alone, inputs).to_sum)
+            return tff.federated_map(informed, (inputs, tff.federated_broadcast(total)))
 
-    def _result(self, tier: int, inputs: Any) -> ClientResult:
+        return twice
+
+    def _update(self, inputs: Any, total: Any) -> ClientResult:
+        holding, client_id = self.holding, inputs["client"].id
+        result = holding.in_tier(client_id, lambda tier: self._result(tier, inputs, total))
+        output, sums = result.output, result.sums
+        if count := holding.listed_tiers:
+            own = holding.tier(client_id)
+            reports = [zeros_unless(tf.equal(own, t), output.report) for t in range(count)]
+            output = output._replace(report=reports)
+        tallies = {link.name: link.tallies for link in self.rules.links if link.tallies}
+        tallies = tf.nest.map_structure(lambda tally: tf.where(sums.clients > 0, tally, 0), tallies)
+        if holding.by_holders and self.rules.has("mean"):
+            masks = holding.held(inputs["slice"].indices).trainable
+            sums = sums._replace(holders=[tf.cast(m, tf.float32) * sums.weight for m in masks])
+        return result._replace(output=output, sums=sums._replace(tallies=tallies))
+
+    def _result(self, tier: int, inputs: Any, total: Any) -> ClientResult:
         holding, spec, visit = self.holding, self.holding.spec, self.visit(tier, inputs)
         trained = self.train(visit)
         before, after = map(spec.changeable, (visit.received, visit.model.weights()))
@@ -104,12 +123,16 @@ class ClientUpdate:
         weight = self.aggregation.weight_of(visit.work.examples)
         unchanged = self._upload(visit, Delta(trained, statistics), weight)
         given = Update(list(trained), weight, size_in_bytes(unchanged.delta.trainable))
+        if self.rules.has("update"):
+            in_use = holding.in_use(visit.received.trainable, visit.indices)
+            given = given._replace(sent=in_use, index_bytes=tf.zeros([], tf.int64))
+        visit.exchange = exchange = Exchange(holding, visit.indices, before.trainable, total)
         update = visit.call("update", given)
         self.aggregation.require_fit(self.rules, visit.messages)
         states, metrics = visit.states(), visit.model.metrics()
 
         norm = norm_of(update.delta)
-        others = [statistics, metrics["loss"], visit.messages, update.weight]
+        others = [statistics, metrics["loss"], visit.messages, exchange.given, update.weight]
         others += [] if update is given else trained  # A rule could hide that training diverged.
         usable = (visit.work.examples > 0) & (update.weight > 0) & tf.math.is_finite(norm)
         usable &= all_finite(others) & has_no_nan(states)
@@ -122,18 +145,24 @@ class ClientUpdate:
         upload = self._upload(visit, delta, weight)
         received, sent = holding.traffic(inputs["slice"], upload)
         bytes_up = size_in_bytes((sent, messages)) - given.bytes + update.bytes
+        bytes_down = size_in_bytes((received, visit.downloads))
+        untrained = enumerate(visit.received.non_trainable)
+        frozen = [value for at, value in untrained if at not in spec.statistic_positions]
         report = Report(
             metrics,
-            size_in_bytes((received, visit.downloads)),
+            bytes_down,
             bytes_up,
             tf.cast(~usable, tf.int64),
             UpdateSize(norm, visit.id),
+            bytes_down - size_in_bytes(frozen) if frozen else (),
         )
         total_loss, examples = metrics["loss"]
+        to_sum = zeros_unless(usable, exchange.given) if total is None else {}
         return ClientResult(
             ClientOutput(upload, report, total_loss / examples),
             RuleSums(self._at_full_size(visit, messages), {}, tf.cast(usable, tf.int64), weight),
             self._put_back(visit, states, self._own_states(inputs), usable),
+            self._at_full_size(visit, to_sum),
         )
 
     def _upload(self, visit: Visit, delta: Delta, weight: tf.Tensor) -> Upload:

@@ -82,6 +82,10 @@ class Holding:
         """Masks that broadcast to each weight."""
         return tf.nest.map_structure(lambda _: tf.constant(True), self.spec.delta_specs)
 
+    def in_use(self, weights: Weights, indices: Any) -> Weights:
+        """Masks of the client's size, true where its weights stand for some of the server's."""
+        return [tf.ones(weight.shape, tf.bool) for weight in weights]
+
     def packed(self, upload: Upload) -> Upload:
         """In the form that `build_mean` takes."""
         return upload

@@ -36,6 +36,7 @@ class Report(NamedTuple):
     bytes_up: tf.Tensor
     clients_dropped: tf.Tensor
     size: UpdateSize
+    bytes_down_without_frozen: Any = ()  # Only of a model that has frozen weights.
 
 
 class ClientOutput(NamedTuple):

@@ -47,12 +47,15 @@ def summarised(
     extra = tff.federated_zip(collections.OrderedDict(_total=_total(reports), **others))
 
     def summary(report: Report) -> collections.OrderedDict[str, Any]:
-        return collections.OrderedDict(
+        metrics = collections.OrderedDict(
             train=finalize(spec, report.metrics),
             bytes_down=report.bytes_down,
             bytes_up=report.bytes_up,
             clients_dropped=report.clients_dropped,
         )
+        if tf.is_tensor(report.bytes_down_without_frozen):
+            metrics["bytes_down_without_frozen"] = report.bytes_down_without_frozen
+        return metrics
 
     @local_computation(extra.type_signature.member)
     def summarise(values: Any) -> Any:

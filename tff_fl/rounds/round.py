@@ -37,7 +37,7 @@ class Round:
     def __call__(self, state: tff.Value, clients: tff.Value, own_states: Any = None) -> RoundOutput:
         """Call it inside a `tff.federated_computation`."""
         aggregation = self._client.aggregation
-        results = tff.federated_map(self._client_update, self.inputs(state, clients, own_states))
+        results = self._client_update(self.inputs(state, clients, own_states))
         aggregator, mean, measured = aggregation.next(
             state.aggregator, results.output.update, clients.id
         )

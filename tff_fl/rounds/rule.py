@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -25,11 +26,16 @@ class Update(NamedTuple):
       delta: The change of each trainable weight.
       weight: Its weight in the server's mean, a float32. A client with weight 0 counts as dropped.
       bytes: What `delta` takes on the wire, an int64. It goes into `bytes_up`.
+      sent: A boolean mask for each tensor of `delta`, true at the entries that travel. The others
+        are zero. At first all travel, except the spare rows of a keyed client.
+      index_bytes: The part of `bytes` that tells the server which entries those are, an int64.
     """
 
     delta: Weights
     weight: tf.Tensor
     bytes: tf.Tensor
+    sent: Sequence[tf.Tensor] = ()
+    index_bytes: tf.Tensor | int = 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tff_fl.autograph import converted
 from tff_fl.integers import is_integer
 from tff_fl.local.model_spec import ModelSpec
 from tff_fl.local.objective import Batch
-from tff_fl.rounds.rule import Rule
+from tff_fl.rounds.rule import Rule, Update
 from tff_fl.rounds.weight_shaped import WeightShaped
 
 # Names are checked against these alone, so that a later hook refuses no rule that works today.
@@ -43,6 +43,7 @@ class Link:
         )
         # A sum and a count for each metric that its clients report. Tracing adds them.
         self.tallies: dict[str, tf.Variable] = {}
+        self.counted: set[str] = set()  # Those of them that are sums, and not means.
 
     def has(self, hook: str) -> bool:
         return getattr(type(self.rule), hook) is not getattr(Rule, hook)
@@ -59,6 +60,9 @@ class Link:
             )
         if hook == "batch":
             return self._with_like_labels(Batch(*result), arguments[-1])
+        if hook == "update" and isinstance(result, tuple) and not tf.nest.flatten(result[3:4]):
+            # A rule that makes its own of three fields leaves the others as they were.
+            result = arguments[-1]._replace(**dict(zip(Update._fields[:3], result, strict=False)))
         return self.alike(f"The result of {hook}", result, arguments[-1])
 
     def _with_like_labels(self, batch: Batch, given: Batch) -> Batch:

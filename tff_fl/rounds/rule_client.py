@@ -12,7 +12,7 @@ from tff_fl import seeds
 from tff_fl.local.client_model import fold
 from tff_fl.local.objective import Batch
 from tff_fl.nests import Tensors
-from tff_fl.rounds.rule import Weights
+from tff_fl.rounds.rule import Rule, Weights
 from tff_fl.rounds.rule_chain import Link
 from tff_fl.slicing.keep import Keep
 
@@ -112,6 +112,16 @@ class RuleClient:
         return tf.cast(self._visit.optimizer.rates.rate(self.round), self.received[0].dtype)
 
     @property
+    def momentum(self) -> float | None:
+        """That of the client's optimizer: 0 for plain SGD, and None if it is not `build_sgdm`'s."""
+        return self._visit.optimizer.momentum
+
+    @property
+    def rules(self) -> list[Rule]:
+        """All of the builder's, in order, so that a rule can refuse one that it does not fit."""
+        return [link.rule for link in self._visit.rules.links]
+
+    @property
     def population(self) -> int:
         """The builder's `population`."""
         return self._visit.rules.require_population(self._link)
@@ -121,17 +131,22 @@ class RuleClient:
         """The `keep` of each tier that fits inside this client's, for `predict`."""
         return self._visit.holding.narrower(self.tier)
 
-    def seed(self, *counters: tf.Tensor | int, lasting: bool = False) -> tf.Tensor:
+    def seed(
+        self, *counters: tf.Tensor | int, lasting: bool = False, shared: bool = False
+    ) -> tf.Tensor:
         """A seed for `tf.random.stateless_*`, new for each rule, client, round, step and call.
 
-        A `lasting` one is this client's in every round and call. `counters` vary it further, as a
-        loop of your own needs.
+        A `lasting` one is this client's in every round and call, and a `shared` one is the same for
+        all clients. `counters` vary it further, as a loop of your own needs.
         """
         self._draws += 1
-        moment = () if lasting else (self.round, self.steps, self._draws)
+        # Clients take unequal numbers of steps, so a shared seed counts only the step under way.
+        steps = -1 if shared and self._visit.batch is None else self.steps
+        moment = () if lasting else (self.round, steps, self._draws)
+        owner = -1 if shared else self.id
         name = zlib.crc32(self._link.name.encode())
         purpose = seeds.Purpose.RULE_LASTING if lasting else seeds.Purpose.RULE_CLIENT
-        return seeds.stream(self._visit.rules.seed, purpose, name, self.id, *moment, *counters)
+        return seeds.stream(self._visit.rules.seed, purpose, name, owner, *moment, *counters)
 
     def fold(self, function: Callable[[Total, Batch], Total], start: Total) -> Total:
         """Passes over the round's batches, calling `function(total so far, batch)` for each."""
@@ -188,6 +203,25 @@ class RuleClient:
                 "the values in client.carry, and send them together as a dict."
             )
         self._visit.messages[self._link.name] = self._link.tensors("message", message)
+
+    def cohort_sum(self, values: Tensors) -> Any:
+        """The sum of `values` over the round's usable clients. One `update` hook may call it, once.
+
+        Every client then trains twice: first to give its values, as if it were alone, and again
+        with the sum. This exchange counts in no bytes.
+        """
+        exchange = self._visit.exchange
+        if exchange is None or exchange.given:
+            raise ValueError(
+                f"{type(self._link.rule).__name__} calls cohort_sum, which only one rule may do, "
+                "once, from update. Sum the values together, as a dict."
+            )
+        return exchange.summed(self._link.name, self._link.tensors("values to sum", values))
+
+    def count(self, **metrics: tf.Tensor | float) -> None:
+        """As `report`, but each metric is the sum over those calls."""
+        self._link.counted.update(metrics)
+        self.report(**metrics)
 
     def report(self, **metrics: tf.Tensor | float) -> None:
         """Adds to the round's metrics. Each is the mean over all calls by all usable clients."""

@@ -73,6 +73,14 @@ class RuleServer:
         return self._exact_sums().weight
 
     @property
+    def divisors(self) -> Weights:
+        """What each entry of the mean was divided by, as float32s that broadcast to each weight.
+
+        That is the weight of the entry's holders under `average="holders"`, or else `total_weight`.
+        """
+        return list(self._exact_sums().holders) or [self.total_weight for _ in self.weights]
+
+    @property
     def population(self) -> int:
         """The builder's `population`."""
         return self._rules.require_population(self._link)
@@ -111,7 +119,10 @@ def build_rules_step(rules: RuleChain, is_private: bool, *types: tff.Type) -> tf
                 new = link.alike("server.state", server.state, old)
                 states[link.name] = chosen(mean.usable, new, old)
             undefined = tf.constant(float("nan"), tf.float64)
-            own = {name: sum[0] / sum[1] for name, sum in sums.tallies.get(link.name, {}).items()}
+            own = {
+                name: tally[0] if name in link.counted else tally[0] / tally[1]
+                for name, tally in sums.tallies.get(link.name, {}).items()
+            }
             own |= {n: tf.where(mean.usable, v, undefined) for n, v in server._metrics.items()}
             if own:
                 metrics[link.name] = collections.OrderedDict(own)

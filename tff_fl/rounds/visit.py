@@ -13,6 +13,7 @@ from tff_fl.local.objective import Batch
 from tff_fl.local.optimizers import ClientOptimizer
 from tff_fl.local.substitution import substituted
 from tff_fl.rounds.client import Client
+from tff_fl.rounds.exchange import Exchange
 from tff_fl.rounds.holding import Holding
 from tff_fl.rounds.messages import Slice
 from tff_fl.rounds.narrower import narrower_model
@@ -48,6 +49,7 @@ class Visit:
         self.is_measured, self.is_evaluation = True, False
         self.downloads: dict[str, Any] = {}
         self.messages: dict[str, Any] = {}
+        self.exchange: Exchange | None = None  # Set for the `update` hooks.
         self._outputs = None
         self._running: tuple[str, Link | None] = ("", None)
         self.clients = {

@@ -1,8 +1,23 @@
 """The built-in rules, for a builder's `rules`. Each is also an example for one of your own."""
 
+from tff_fl.rules.attack import Attack
 from tff_fl.rules.clip_gradients import ClipGradients
+from tff_fl.rules.fed_dyn import FedDyn
+from tff_fl.rules.fed_nova import FedNova
 from tff_fl.rules.proximal import Proximal
+from tff_fl.rules.quantize import Quantize
 from tff_fl.rules.scaffold import Scaffold
+from tff_fl.rules.top_k import TopK
 from tff_fl.rules.weight_decay import WeightDecay
 
-__all__ = ["ClipGradients", "Proximal", "Scaffold", "WeightDecay"]
+__all__ = [
+    "Attack",
+    "ClipGradients",
+    "FedDyn",
+    "FedNova",
+    "Proximal",
+    "Quantize",
+    "Scaffold",
+    "TopK",
+    "WeightDecay",
+]

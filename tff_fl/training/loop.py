@@ -13,7 +13,7 @@ from tff_fl.data import FederatedData
 from tff_fl.local.model_spec import ModelSpec
 from tff_fl.rounds.info import Process, ProcessInfo
 from tff_fl.stores.store import Store
-from tff_fl.training import columns, curves, events, folder, results, unprobed
+from tff_fl.training import columns, curves, events, folder, results, uncounted, unprobed
 from tff_fl.training.callbacks import Callbacks
 from tff_fl.training.checkpoints import Checkpoints, Snapshot, unresumable
 from tff_fl.training.cohorts import Cohorts
@@ -115,6 +115,8 @@ class Loop:
             say(self._info.summary)
         if self._evaluator.remark:
             self._messages.warn(self._evaluator.remark)
+        if remark := uncounted.compression_remark(self._info):
+            self._messages.warn(remark)
         self._stopped = self._callbacks.reason_to_stop(rows)
         rounds = range(len(rows) + 1, (len(rows) if self._stopped else schedule.total_rounds) + 1)
         with (

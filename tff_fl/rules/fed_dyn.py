@@ -1,0 +1,56 @@
+"""FedDyn (Acar et al. 2021): a regularizer that moves each client's optimum to the shared one."""
+
+import dataclasses
+import math
+
+import tensorflow as tf
+
+import tff_fl
+from tff_fl.rounds import Rule, RuleClient, RuleServer, Update, Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class FedDyn(Rule):
+    """A client adds alpha * (w - x) - g_i to each gradient, and takes alpha * d_i from its g_i.
+
+    Here x is what it received and d_i its update. The server keeps h, the mean of g_i over the
+    builder's whole `population`, and steps along the mean update minus h / alpha. As in the paper,
+    all clients weigh the same, whatever the builder's `client_weighting`.
+    """
+
+    alpha: float = 0.01
+
+    def __post_init__(self) -> None:
+        if not 0 < self.alpha < math.inf:
+            raise ValueError(f"FedDyn's alpha is {self.alpha}; give a number above 0.")
+
+    def client_state(self, weights: Weights) -> Weights:
+        return list(map(tf.zeros_like, weights))
+
+    def server_state(self, weights: Weights) -> Weights:
+        return list(map(tf.zeros_like, weights))
+
+    def begin(self, client: RuleClient) -> None:
+        rivals = FedDyn | tff_fl.rules.FedNova | tff_fl.rules.Scaffold
+        found = [type(rule).__name__ for rule in client.rules if isinstance(rule, rivals)]
+        if len(found) > 1:
+            raise ValueError(
+                f"{' and '.join(found)} each correct the clients' drift, and FedDyn's correction "
+                "holds only by itself. Give one of them."
+            )
+
+    def gradients(self, client: RuleClient, gradients: Weights) -> Weights:
+        parts = zip(gradients, client.variables, client.received, client.state, strict=True)
+        return [g + self.alpha * (w - x) - own for g, w, x, own in parts]
+
+    def update(self, client: RuleClient, update: Update) -> Update:
+        client.state = [g - self.alpha * d for g, d in zip(client.state, update.delta, strict=True)]
+        return update._replace(weight=tf.sign(update.weight))
+
+    def mean(self, server: RuleServer, mean: Weights) -> Weights:
+        # The sum of the updates comes from their mean, so that clients send nothing further.
+        server.state = [
+            h - self.alpha * d * tf.cast(holders, d.dtype) / server.population
+            for h, d, holders in zip(server.state, mean, server.divisors, strict=True)
+        ]
+        return [d - h / self.alpha for d, h in zip(mean, server.state, strict=True)]

@@ -1,0 +1,69 @@
+"""Top-k sparsification with error feedback (Stich et al. 2018)."""
+
+import dataclasses
+import math
+
+import tensorflow as tf
+
+import tff_fl
+from tff_fl.rounds import Rule, RuleClient, Update, Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class TopK(Rule):
+    """Sends the largest `fraction` of the update's entries, over all tensors together.
+
+    The rest is the client's state, and is added to its next update that holds those entries. The
+    places travel as packed indices or as a bit for each entry, whichever is shorter.
+    """
+
+    fraction: float = 0.01
+
+    def __post_init__(self) -> None:
+        if not 0 < self.fraction <= 1:
+            raise ValueError(
+                f"The fraction to send is {self.fraction}; give a number above 0 and at most 1."
+            )
+
+    def client_state(self, weights: Weights) -> Weights:
+        return list(map(tf.zeros_like, weights))
+
+    def update(self, client: RuleClient, update: Update) -> Update:
+        _require_first_compression(client.rules)
+        owed = list(map(tf.add, update.delta, client.state))
+        entries = tf.add_n(list(map(tf.math.count_nonzero, update.sent)))
+        share = tf.round(tf.cast(entries, tf.float64) * self.fraction)
+        count = tf.maximum(tf.cast(share, tf.int64), 1)
+        sent = _largest(owed, list(update.sent), count)
+        delta = [tf.where(mask, values, 0) for mask, values in zip(sent, owed, strict=True)]
+        client.state = list(map(tf.subtract, owed, delta))
+
+        index_bits = tf.math.count_nonzero(tf.constant([2**n for n in range(63)]) < entries)
+        index_bytes = update.index_bytes + (tf.minimum(count * index_bits, entries) + 7) // 8
+        sizes = [tf.math.count_nonzero(m) * d.dtype.size for m, d in zip(sent, delta, strict=True)]
+        return update._replace(
+            delta=delta, bytes=index_bytes + tf.add_n(sizes), sent=sent, index_bytes=index_bytes
+        )
+
+
+def _largest(values: Weights, among: Weights, count: tf.Tensor) -> Weights:
+    """Masks of exactly `count` entries. Of equal ones, the earlier wins."""
+    magnitudes = [
+        tf.reshape(tf.cast(tf.where(mask, tf.abs(each), -1), values[0].dtype), [-1])
+        for each, mask in zip(values, among, strict=True)
+    ]
+    flat = tf.concat(magnitudes, 0)
+    flat = tf.where(tf.math.is_nan(flat), tf.constant(math.inf, flat.dtype), flat)  # To sort.
+    places = tf.math.top_k(flat, tf.cast(count, tf.int32), sorted=False).indices
+    chosen = tf.scatter_nd(places[:, None], tf.ones_like(places), flat.shape) > 0
+    parts = tf.split(chosen, [each.shape[0] for each in magnitudes])
+    return [tf.reshape(part, each.shape) for part, each in zip(parts, values, strict=True)]
+
+
+def _require_first_compression(rules: list[Rule]) -> None:
+    compressing = [rule for rule in rules if isinstance(rule, TopK | tff_fl.rules.Quantize)]
+    if any(isinstance(rule, TopK) for rule in compressing[1:]):
+        raise ValueError(
+            f"TopK follows {type(compressing[0]).__name__}, whose encoding it would undo by adding "
+            "what the client owes. Give one TopK, and put Quantize after it."
+        )
