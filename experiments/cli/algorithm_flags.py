@@ -25,6 +25,23 @@ FLAGS = [
     Flag("algorithm", str, "submodel", f"{', '.join(ALGORITHMS)}, module:builder."),
     RULE,
     Flag(
+        "local_layers",
+        list,
+        None,
+        "Layers that never leave a client, by name or by class.",
+        needs("rules"),
+        brief=False,
+    ),
+    Flag(
+        "personalize_epochs",
+        int,
+        None,
+        "Tunes a client's model on its training data before its test.",
+        needs("rules"),
+        brief=False,
+        minimum=0,
+    ),
+    Flag(
         "keep",
         "repeated",
         "0.8",
@@ -173,6 +190,10 @@ def _read_rules(options: Options) -> list[Any]:
     if strength := options.take("client_weight_decay"):
         start_tensorflow()
         rules.append(tff_fl.rules.WeightDecay(strength))
+    for flag, rule in ("local_layers", "LocalLayers"), ("personalize_epochs", "FineTune"):
+        if flag in options.flags and (value := options.take(flag)) not in (None, []):
+            start_tensorflow()
+            rules.append(getattr(tff_fl.rules, rule)(value))
     return rules
 
 

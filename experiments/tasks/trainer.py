@@ -12,7 +12,7 @@ from ..cli import aggregation_flags, algorithm_flags, optimizer_flags, run_flags
 from ..cli.builders import ALGORITHMS, Builder, read_builder
 from ..cli.options import Options
 from ..cli.specs import Part
-from . import measures
+from . import measures, personal_models
 from .derived_files import DerivedFiles
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ GROUPS = {
     "Optimizers": optimizer_flags.FLAGS,
     "Aggregation and privacy": aggregation_flags.FLAGS,
     "Rounds": run_flags.ROUNDS,
-    "Where": run_flags.WHERE,
+    "Where": [*run_flags.WHERE, personal_models.FLAG],
 }
 
 
@@ -39,6 +39,7 @@ class Trainer:
         self._rounds = run_flags.read_rounds(options, builder != Builder("fed_sgd"))
         self._callbacks = run_flags.read_callbacks(options)
         self.measures = measures.Measures(options)
+        self._exported = personal_models.read(options)
         self.runtime = run_flags.read_runtime(options)
 
     def train(
@@ -59,6 +60,7 @@ class Trainer:
         folder = run_flags.output_dir(options, self._binary)
         derived = DerivedFiles(folder, derived_files)
         process = self._algorithm.build(model_fn, population, cohort)
+        exported = personal_models.chosen(self._exported, process, data)
         result = run(
             process,
             data,
@@ -71,6 +73,7 @@ class Trainer:
             **self._rounds | {"clients_per_round": cohort},
         )
         _print_summary(result.summary)
+        personal_models.export(exported, result, folder)
         if delta := options.applied.get("delta"):
             spent = result.metrics[-1]["epsilon"]
             print(

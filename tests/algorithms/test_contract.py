@@ -22,13 +22,14 @@ CHAIN = [rules.Proximal(0.1), rules.WeightDecay(), rules.ClipGradients(), rules.
 CHAIN += [rules.FedNova(), rules.TopK(0.5), rules.Quantize()]
 # FedDyn refuses the other cures for drift.
 ATTACKED = [rules.FedDyn(0.1), rules.Attack("little_is_enough", 0.25, 0.5)]
+PERSONAL = [rules.LocalLayers("hidden"), rules.Ditto(), rules.FineTune()]
 
 
 def test_every_training_builder_and_rule_is_under_contract():
     builders = {name for name in tff_fl.__all__ if name.startswith("build_")}
     parts = {"select", "client_update", "sparse_mean", "server_update", "scaffold_round"}
     assert builders - {f"build_{name}" for name in [*parts, "evaluation"]} == set(OPTIONS)
-    assert {type(rule).__name__ for rule in CHAIN + ATTACKED} == set(rules.__all__)
+    assert {type(rule).__name__ for rule in CHAIN + ATTACKED + PERSONAL} == set(rules.__all__)
 
 
 @pytest.mark.slow
@@ -47,6 +48,8 @@ def test_a_builder_keeps_every_promise(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chain", [CHAIN, ATTACKED], ids=["compressed", "attacked"])
+@pytest.mark.parametrize(
+    "chain", [CHAIN, ATTACKED, PERSONAL], ids=["compressed", "attacked", "personal"]
+)
 def test_the_built_in_rules_keep_every_promise(chain):
     tff_fl.testing.check_rule(chain)

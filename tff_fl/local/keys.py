@@ -85,6 +85,10 @@ class KeyedTable:
 
         return ClientModel(model_fn)
 
+    def as_read(self, rows: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+        """A whole table, with the row that a client with these keys reads for each token."""
+        return tf.gather(rows, self._own_rows(keys, tf.range(self._rows)))
+
     def _own_rows(self, keys: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
         tokens = tf.reshape(tf.cast(inputs, tf.int32), [-1])
         places = tf.minimum(tf.searchsorted(keys, tokens), self.num_keys - 1)

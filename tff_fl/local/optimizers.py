@@ -140,6 +140,10 @@ class ClientOptimizer:
             hparams = self._optimizer.get_hparams(self._optimizer.initialize([]))
             return float(hparams.get("momentum", 0))
 
+    def at_first_rate(self) -> "ClientOptimizer":
+        """Without the decay and the schedule."""
+        return ClientOptimizer(self._optimizer, restarts=False)
+
     def start(self, weights: Sequence[Any], round_number: tf.Tensor | int = 1) -> Any:
         """A fresh state, at the round's learning rate."""
         return self.rates.in_round(initial_state(self._optimizer, weights), round_number)

@@ -120,20 +120,27 @@ class ClientUpdate:
         trained = self.train(visit)
         before, after = map(spec.changeable, (visit.received, visit.model.weights()))
         statistics = list(map(tf.subtract, after.statistics, before.statistics))
+        local = self.rules.local
+        trained, statistics = local.zeroed_in(Delta(trained, statistics))
         weight = self.aggregation.weight_of(visit.work.examples)
-        unchanged = self._upload(visit, Delta(trained, statistics), weight)
+        unchanged = self._on_the_wire(self._upload(visit, Delta(trained, statistics), weight))
         given = Update(list(trained), weight, size_in_bytes(unchanged.delta.trainable))
         if self.rules.has("update"):
             in_use = holding.in_use(visit.received.trainable, visit.indices)
+            in_use = local.zeroed_in(Delta(in_use, statistics)).trainable
             given = given._replace(sent=in_use, index_bytes=tf.zeros([], tf.int64))
         visit.exchange = exchange = Exchange(holding, visit.indices, before.trainable, total)
         update = visit.call("update", given)
         self.aggregation.require_fit(self.rules, visit.messages)
+        if local:
+            self._require_local_weights_stay(visit)
+            update = update._replace(delta=local.zeroed_in(Delta(update.delta, statistics))[0])
         states, metrics = visit.states(), visit.model.metrics()
 
         norm = norm_of(update.delta)
         others = [statistics, metrics["loss"], visit.messages, exchange.given, update.weight]
         others += [] if update is given else trained  # A rule could hide that training diverged.
+        others += local.among(after)
         usable = (visit.work.examples > 0) & (update.weight > 0) & tf.math.is_finite(norm)
         usable &= all_finite(others) & has_no_nan(states)
         if update is not given:
@@ -143,7 +150,7 @@ class ClientUpdate:
         )
 
         upload = self._upload(visit, delta, weight)
-        received, sent = holding.traffic(inputs["slice"], upload)
+        received, sent = holding.traffic(self._downloaded(inputs), self._on_the_wire(upload))
         bytes_up = size_in_bytes((sent, messages)) - given.bytes + update.bytes
         bytes_down = size_in_bytes((received, visit.downloads))
         untrained = enumerate(visit.received.non_trainable)
@@ -170,6 +177,23 @@ class ClientUpdate:
             return Upload(self.holding.scatter(delta, visit.indices), weight, visit.indices)
         return self.holding.packed(Upload(delta, weight, visit.indices))
 
+    def _on_the_wire(self, upload: Upload) -> Upload:
+        """For counting bytes. The zeros in place of local weights need not travel."""
+        return upload._replace(delta=self.rules.local.left_out_of(upload.delta))
+
+    def _downloaded(self, inputs: Any) -> Any:
+        spec, weights = self.holding.spec, inputs["slice"].weights
+        shared = self.rules.local.left_out_of(spec.changeable(weights))
+        return inputs["slice"]._replace(weights=spec.with_changed(weights, shared))
+
+    def _require_local_weights_stay(self, visit: Visit) -> None:
+        for name, values in (*visit.messages.items(), *visit.downloads.items()):
+            if WeightShaped(values, visit.received.trainable).has_any:
+                raise ValueError(
+                    f"The rule {name} exchanges a tensor for every weight with the server, so the "
+                    "local layers would not stay on the client. Leave out the one or the other."
+                )
+
     def _own_states(self, inputs: Any) -> dict[str, Any]:
         flat = tf.nest.flatten(inputs.get("own_states", []))
         return tf.nest.pack_sequence_as(self.rules.client_states, flat)
@@ -194,6 +218,10 @@ class ClientUpdate:
             for link, state in zip(self.rules.links, states, strict=True)
             if link.name in old
         }
+        for name, now in visit.copies_now().items():
+            new[name] = self.rules.copies[name].put_back(
+                now, old[name], self.holding, visit.indices
+            )
         pairs = zip(tf.nest.flatten(chosen(usable, new, old)), tf.nest.flatten(old), strict=True)
         return [tf.ensure_shape(state, before.shape) for state, before in pairs]
 

@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 
 from tff_fl import private_api
 from tff_fl.local.client_model import ClientModel
-from tff_fl.local.model_spec import Delta, ModelSpec
+from tff_fl.local.model_spec import Delta, ModelSpec, ModelWeights, build_model
 from tff_fl.rounds import mean
 from tff_fl.rounds.messages import Slice, Upload
 from tff_fl.rounds.rule import Weights
@@ -27,6 +27,7 @@ class Holding:
     by_holders = False  # Whether an entry is averaged over its holders, or over the cohort.
     slices_differ = False  # Whether a round's clients are known to hold different parts.
     rescale = "none"
+    selects_by_data = False  # Whether a client's part depends on its training examples.
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
@@ -73,6 +74,15 @@ class Holding:
     def gather(self, weights: Weights, indices: Any) -> Weights:
         """The client's part of a list that is shaped like the trainable weights."""
         return weights
+
+    def gather_statistics(self, statistics: Weights, indices: Any) -> Weights:
+        return statistics
+
+    def as_keras(self, weights: ModelWeights, indices: Any, client_id: int) -> tf.keras.Model:
+        """A plain Keras model that computes what this client's does with these weights."""
+        model = build_model(self.spec.model_fn, 0)
+        weights.assign_weights_to(model)
+        return model.parts.model
 
     def scatter(self, delta: Delta, indices: Any) -> Delta:
         """At the server's size, with zeros where the client holds nothing."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import tensorflow as tf
@@ -11,6 +11,7 @@ from tff_fl.data import Population
 from tff_fl.local.model_spec import ModelFn, ModelWeights, build_model
 from tff_fl.rounds.aggregation import factory_of
 from tff_fl.rounds.client import Client
+from tff_fl.rounds.personal import PersonalModels
 from tff_fl.rounds.privacy import Privacy
 from tff_fl.stores.client_states import ClientStates
 
@@ -81,7 +82,7 @@ class ProcessInfo:
       summary: What to tell the user before round 1.
 
     The other fields are the builders' own, so keep them in a copy and do not make them yourself.
-    `client_states` ties the process to its store, `personal` measures the clients' personal models,
+    `client_states` ties the process to its store, `personal` gives the clients' personal models,
     and `choices` gives what a user's `selection` and `tier_of` decide, for a run to compare.
     """
 
@@ -96,9 +97,7 @@ class ProcessInfo:
     variants: Callable[[Trained], Sequence[Variant]] | None = dataclasses.field(
         default=None, repr=False
     )
-    personal: (
-        Callable[[Any, Iterable[Sequence[Client]]], tuple[Metrics, Mapping[int, Metrics]]] | None
-    ) = dataclasses.field(default=None, repr=False)
+    personal: PersonalModels | None = dataclasses.field(default=None, repr=False)
     tier_names: Sequence[str] = ()
     choices: Callable[[Sequence[Any], int], Mapping[str, Any]] | None = dataclasses.field(
         default=None, repr=False

@@ -22,6 +22,8 @@ from tff_fl.rounds.tracing import at_clients, local_computation, plain_computati
 class KeyedRows(Holding):
     """A slice's `indices` are the client's keys."""
 
+    selects_by_data = True
+
     def __init__(self, spec: ModelSpec, layer: str, max_keys: int, oov_row: int | None) -> None:
         super().__init__(spec)
         self._keyed = KeyedTable(spec, layer, max_keys, oov_row)
@@ -80,6 +82,10 @@ class KeyedRows(Holding):
 
         untouched = self.spec.delta_specs.statistics
         return self._with_table(Delta(weights, untouched), own_rows).trainable
+
+    def as_keras(self, weights: ModelWeights, indices: Any, client_id: int) -> tf.keras.Model:
+        table = self._keyed.as_read(self._keyed.table_in(weights), indices)
+        return super().as_keras(self._keyed.with_table(weights, table), indices, client_id)
 
     def scatter(self, delta: Delta, indices: Any) -> Delta:
         return self._with_table(delta, lambda rows: self._spread(rows, indices))

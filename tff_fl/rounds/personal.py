@@ -1,61 +1,117 @@
-"""Evaluates each client with the weights that the rules' `personal_weights` give it."""
+"""Each client's personal model: measured on the client's own examples, or given as Keras."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl.local.client_model import assign
+from tff_fl.local.model_spec import ModelWeights
 from tff_fl.rounds.client import Client
 from tff_fl.rounds.client_update import ClientUpdate
 from tff_fl.rounds.metrics import finalize
+from tff_fl.rounds.tracing import at_clients, type_of
+from tff_fl.rounds.visit import Visit
 from tff_fl.stores.client_states import ClientStates
 
+_add = functools.partial(tf.nest.map_structure, np.add)
 
-def build_evaluation(
-    update: ClientUpdate,
-    inputs_of: Callable[..., tff.Value],
-    computation: Callable[..., tff.Computation],
-    states: ClientStates | None,
-) -> Callable[[Any, Iterable[Sequence[Client]]], Any]:
-    """A `ProcessInfo.personal`. A client gets the slice that it would train in the next round."""
-    spec = update.holding.spec
 
-    def in_tier(tier: int, inputs: Any) -> Any:
-        visit = update.visit(tier, inputs)
-        visit.is_measured, visit.is_evaluation = False, True
-        weights = visit.call("personal_weights", list(visit.received.trainable))
-        assign(visit.model.variables.trainable, weights)
-        visit.model.evaluate(inputs["client"].data)
-        return visit.model.metrics()
+class Examination(NamedTuple):
+    id: int
+    test: tf.data.Dataset
+    training: tf.data.Dataset | None = None  # For all of `PersonalModels.epochs`.
 
-    @update.traced
-    def measure(inputs: Any) -> Any:
-        sums = update.holding.in_tier(inputs["client"].id, lambda tier: in_tier(tier, inputs))
-        return sums, finalize(spec, sums)
 
-    def of_cohort(state: tff.Value, clients: tff.Value, own_states: Any) -> Any:
-        results = tff.federated_map(measure, inputs_of(state, clients, own_states))
-        return tff.federated_sum(results[0]), results[1]
+class PersonalModels:
+    """A `ProcessInfo.personal`. A client gets the slice that it would train in the next round.
 
-    def without_states(state: tff.Value, clients: tff.Value) -> Any:
-        return of_cohort(state, clients, None)
+    Attributes:
+      epochs: For how many a model needs its client's training data. 0 if it needs none.
+      has_local_weights: Whether part of the server's model is never trained.
+    """
 
-    run = computation(of_cohort if states else without_states)
+    def __init__(
+        self,
+        update: ClientUpdate,
+        inputs_of: Callable[..., tff.Value],
+        computation: Callable[..., tff.Computation],
+        states: ClientStates | None,
+    ) -> None:
+        self._update, self._inputs_of, self._computation = update, inputs_of, computation
+        self._states, self._spec = states, update.holding.spec
+        self.epochs = max(update.rules.personal_epochs, int(update.holding.selects_by_data))
+        self.has_local_weights = bool(update.rules.local)
 
-    def evaluate(state: Any, cohorts: Iterable[Sequence[Client]]) -> Any:
-        total = None
+        def measure(visit: Visit, test: tf.data.Dataset) -> Any:
+            visit.model.evaluate(test)
+            return visit.model.metrics()
+
+        self._measure = self._for_each(measure, lambda sums: (sums, finalize(self._spec, sums)))
+
+    def __call__(
+        self, state: Any, cohorts: Iterable[Sequence[Examination | Client]]
+    ) -> tuple[Any, dict[int, Any]]:
+        """The metrics over all examples, and by id. A client may come several times."""
+        sums: dict[int, Any] = {}
         by_id: dict[int, Any] = {}
         for cohort in cohorts:
-            ids = [int(client[0]) for client in cohort]
-            sums, each = run(state, list(cohort), *([states.read(state, ids)] if states else []))
-            total = sums if total is None else tf.nest.map_structure(np.add, total, sums)
-            by_id |= dict(zip(ids, each, strict=True))
-        if total is None:
+            given = [Examination(*each) for each in cohort]
+            for each, (own, metrics) in zip(given, self._measure(state, given), strict=True):
+                if (id := int(each.id)) in sums:
+                    own = _add(sums[id], own)
+                    metrics = self._finalized(own)
+                sums[id], by_id[id] = own, metrics
+        if not sums:
             raise ValueError("There is no client to evaluate. Pass a list of cohorts.")
-        pooled = finalize(spec, tf.nest.map_structure(tf.constant, total))
-        return tf.nest.map_structure(lambda value: value.numpy(), pooled), by_id
+        return self._finalized(functools.reduce(_add, sums.values())), by_id
 
-    return evaluate
+    def as_keras(self, state: Any, client: Client) -> tf.keras.Model:
+        """`client` has its training data."""
+        [(weights, indices)] = self._weights(state, [Examination(*client, client.data)])
+        return self._update.holding.as_keras(ModelWeights(*weights), indices, client.id)
+
+    @functools.cached_property
+    def _weights(self) -> Callable[..., Any]:
+        return self._for_each(lambda visit, _: (visit.model.weights(), visit.indices), tuple)
+
+    def _for_each(
+        self, work: Callable[[Visit, tf.data.Dataset], Any], finish: Callable[[Any], Any]
+    ) -> Callable[[Any, Sequence[Examination]], Any]:
+        """Runs `work` with each client's personal model and its test data."""
+        update, states = self._update, self._states
+        test_type = tff.SequenceType(type_of(self._spec.input_spec))
+
+        def on_client(inputs: Any, test: tf.data.Dataset) -> Any:
+            def in_tier(tier: int) -> Any:
+                visit = update.visit(tier, inputs)
+                visit.personalise()
+                return work(visit, test)
+
+            return finish(update.holding.in_tier(inputs["client"].id, in_tier))
+
+        traced = update.traced(on_client, test_type)
+
+        def of_cohort(state: tff.Value, clients: tff.Value, own: Any, tests: tff.Value) -> Any:
+            return tff.federated_map(traced, (self._inputs_of(state, clients, own), tests))
+
+        def without_states(state: tff.Value, clients: tff.Value, tests: tff.Value) -> Any:
+            return of_cohort(state, clients, None, tests)
+
+        function = of_cohort if states else without_states
+        computation = self._computation(function, further=[at_clients(test_type)])
+
+        def run(state: Any, cohort: Sequence[Examination]) -> Any:
+            if update.rules.personal_epochs and any(each.training is None for each in cohort):
+                raise ValueError("These personal models need their clients' training data too.")
+            clients = [Client(id, test if own is None else own) for id, test, own in cohort]
+            kept = [states.read(state, [each.id for each in cohort])] if states else []
+            return computation(state, clients, *kept, [each.test for each in cohort])
+
+        return run
+
+    def _finalized(self, sums: Any) -> Any:
+        metrics = finalize(self._spec, tf.nest.map_structure(tf.constant, sums))
+        return tf.nest.map_structure(lambda value: value.numpy(), metrics)

@@ -1,7 +1,7 @@
 """The round of every builder but gossip: select, client update, mean, server update."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -63,13 +63,15 @@ class Round:
         shared = tff.federated_broadcast(state.rules) if self._rules.server_states else None
         return tff.federated_zip(self._client.inputs(slices, clients, shared, own_states))
 
-    def computation(self, function: Callable[..., Any], state_type: Any = None) -> tff.Computation:
-        """Of the state, the cohort, and the cohort's own states if a rule keeps any."""
+    def computation(
+        self, function: Callable[..., Any], state_type: Any = None, further: Sequence[Any] = ()
+    ) -> tff.Computation:
+        """Of the state, the cohort, its own states if a rule keeps any, and any `further` types."""
         types = [state_type or self.initialize.type_signature.result]
         types.append(at_clients(client_type(self._holding.spec.input_spec)))
         if flat := tf.nest.flatten(self._rules.client_states):
             types.append(at_clients(type_of(list(map(tf.TensorSpec.from_tensor, flat)))))
-        return tff.federated_computation(function, *types)
+        return tff.federated_computation(function, *types, *further)
 
     def process(
         self, info: ProcessInfo, store: Store | None = None, ensemble: Ensemble | None = None
@@ -91,15 +93,19 @@ class Round:
             assert self._client.optimizer is not None
             settings = self._client.aggregation.weighting, self._client.optimizer.decay
             states = ClientStates(
-                self._rules.client_states, self._rules.population, store, settings
+                self._rules.client_states,
+                self._rules.population,
+                store,
+                settings,
+                self._rules.client_states_for,
             )
         elif store is not None:
             raise ValueError("No rule keeps state on clients, so nothing would go into store.")
         info = dataclasses.replace(info, client_states=states)
-        if not self._rules.has("personal_weights"):
+        if not self._rules.is_personal:
             return info
-        evaluation = personal.build_evaluation(self._client, self.inputs, self.computation, states)
-        return dataclasses.replace(info, personal=evaluation)
+        models = personal.PersonalModels(self._client, self.inputs, self.computation, states)
+        return dataclasses.replace(info, personal=models)
 
     def _needs_rules_step(self) -> bool:
         return self._rules.has("mean") or any(link.tallies for link in self._rules.links)

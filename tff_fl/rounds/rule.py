@@ -27,7 +27,7 @@ class Update(NamedTuple):
       weight: Its weight in the server's mean, a float32. A client with weight 0 counts as dropped.
       bytes: What `delta` takes on the wire, an int64. It goes into `bytes_up`.
       sent: A boolean mask for each tensor of `delta`, true at the entries that travel. The others
-        are zero. At first all travel, except the spare rows of a keyed client.
+        are zero. At first all travel, except local weights and a keyed client's spare rows.
       index_bytes: The part of `bytes` that tells the server which entries those are, an int64.
     """
 
@@ -64,7 +64,7 @@ class Rule:
     def client_state(self, weights: Weights) -> Tensors:
         """The tensors that each client starts with, and then keeps as `client.state`.
 
-        `weights` are the builder's seeded ones, even if training starts from others.
+        `weights` are those from which training starts.
         """
         return ()
 
@@ -101,3 +101,15 @@ class Rule:
     def personal_weights(self, client: RuleClient, weights: Weights) -> Weights:
         """The weights with which a client is evaluated on its own test data."""
         return weights
+
+    def personal_statistics(self, client: RuleClient, statistics: Weights) -> Weights:
+        """Likewise for BatchNorm's statistics. A rule with this hook has `client.statistics`."""
+        return statistics
+
+    def personal_epochs(self) -> int:
+        """How many epochs of a client's training data `personal_weights` gets to pass over."""
+        return 0
+
+    def local_weights(self, model: tf.keras.Model) -> list[tf.Variable]:
+        """Those of the server's model that each client trains and keeps for itself."""
+        return []

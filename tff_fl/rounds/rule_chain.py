@@ -6,12 +6,14 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tff_fl.autograph import converted
 from tff_fl.integers import is_integer
-from tff_fl.local.model_spec import ModelSpec
+from tff_fl.local.model_spec import ModelSpec, ModelWeights
 from tff_fl.local.objective import Batch
+from tff_fl.rounds.copies import Copies
 from tff_fl.rounds.rule import Rule, Update
 from tff_fl.rounds.weight_shaped import WeightShaped
 
@@ -28,6 +30,7 @@ _HOOKS = (
     "mean",
     "personal_weights",
 )
+_LATER_HOOKS = ("local_weights", "personal_statistics")
 _OTHER_METRICS = ("aggregator", "tiers", "train")
 
 
@@ -41,6 +44,12 @@ class Link:
             WeightShaped(self.tensors(hook.__name__, hook(list(weights))), weights)
             for hook in (rule.client_state, rule.server_state)
         )
+        self.local = list(rule.local_weights(spec.keras_model)) if self.has("local_weights") else []
+        if not set(map(id, self.local)) <= set(map(id, spec.keras_model.weights)):
+            raise ValueError(
+                f"{type(rule).__name__}.local_weights must return variables of the model that it "
+                "is given, such as a layer's weights."
+            )
         # A sum and a count for each metric that its clients report. Tracing adds them.
         self.tallies: dict[str, tf.Variable] = {}
         self.counted: set[str] = set()  # Those of them that are sums, and not means.
@@ -137,12 +146,46 @@ class RuleChain:
             taken = [*_OTHER_METRICS, *(link.name for link in self.links)]
             names = [rule.name, *(f"{rule.name}_{n}" for n in range(2, len(rules) + 2))]
             self.links.append(Link(rule, next(n for n in names if n not in taken), spec))
+        self._spec, self.personal_epochs = spec, _personal_epochs(self.links)
+        self.local = Copies(spec, [variable for link in self.links for variable in link.local])
+        self.local_name = next((f"{link.name}.weights" for link in self.links if link.local), "")
+        statistics = Copies(spec, spec.changeable(spec.variables).statistics)
+        # They lie among the clients' states, under these names.
+        self.copies = {self.local_name: self.local} if self.local else {}
+        for link in self.links if statistics else ():
+            if link.has("personal_statistics"):
+                self.copies[f"{link.name}.statistics"] = statistics
         # By name, and only of the rules that have one.
-        self.client_states = _filled({x.name: x.client_state.template for x in self.links})
+        self.client_states = _filled(
+            {x.name: x.client_state.template for x in self.links} | self._copied(spec.variables)
+        )
         self.server_states = _filled({x.name: x.server_state.template for x in self.links})
 
     def has(self, hook: str) -> bool:
         return any(link.has(hook) for link in self.links)
+
+    @property
+    def is_personal(self) -> bool:
+        return bool(self.local) or self.has("personal_weights") or self.has("personal_statistics")
+
+    def client_states_for(self, weights: ModelWeights) -> dict[str, Any]:
+        """`client_states`, for a run that starts from these weights."""
+        if all(map(np.array_equal, *map(tf.nest.flatten, (weights, self._spec.variables)))):
+            return self.client_states
+        trainable = list(map(tf.convert_to_tensor, weights.trainable))
+        states = {
+            x.name: x.alike(
+                "client_state", x.rule.client_state(list(trainable)), x.client_state.template
+            )
+            for x in self.links
+        }
+        return _filled(states | self._copied(weights))
+
+    def _copied(self, weights: ModelWeights) -> dict[str, Any]:
+        return {
+            name: list(map(tf.convert_to_tensor, copies.among(self._spec.changeable(weights))))
+            for name, copies in self.copies.items()
+        }
 
     def require_population(self, link: Link) -> int:
         if self.population is None:
@@ -151,6 +194,16 @@ class RuleChain:
                 "population=len(data.train)."
             )
         return self.population
+
+
+def _personal_epochs(links: list[Link]) -> int:
+    asked = {link.rule.personal_epochs() for link in links if link.has("personal_epochs")} - {0}
+    if len(asked) > 1:
+        raise ValueError(
+            f"The rules tune personal models for {' and '.join(map(str, sorted(asked)))} epochs, "
+            "and all get the same batches. Give one number of epochs."
+        )
+    return int(max(asked, default=0))
 
 
 def _shaped_like(value: Any, model: tf.Tensor) -> tf.Tensor:
@@ -198,5 +251,5 @@ def _require_rule(rule: Any) -> None:
                 f"{kind}.{name} is no hook and would never be called. Rename it to {near[0]}, or "
                 "start its name with an underscore."
             )
-    if all(getattr(type(rule), hook) is getattr(Rule, hook) for hook in _HOOKS):
+    if all(getattr(type(rule), hook) is getattr(Rule, hook) for hook in _HOOKS + _LATER_HOOKS):
         raise TypeError(f"{kind} overrides no hook. The hooks are {', '.join(_HOOKS)}.")

@@ -75,6 +75,13 @@ class RuleClient:
         self._state = self._link.tensors("state", values)
 
     @property
+    def statistics(self) -> Weights:
+        """This rule's lasting copy of BatchNorm's statistics, which `train` uses and moves."""
+        if not self._link.has("personal_statistics"):
+            raise ValueError("Only a rule with the hook personal_statistics has client.statistics.")
+        return list(self._visit.copies.get(f"{self._link.name}.statistics", []))
+
+    @property
     def carry(self) -> Any:
         """Tensors that last from `begin`, which sets them, through the steps to `update`."""
         return self._carry
@@ -193,7 +200,7 @@ class RuleClient:
         No rule takes part. `gradients(weights, gradients)` may change each step's gradients.
         """
         weights = self._link.alike("The list of weights", list(weights), self.received)
-        return self._visit.train_aside(weights, gradients)
+        return self._visit.train_aside(weights, gradients, self._link)
 
     def send(self, message: Tensors) -> None:
         """Sends tensors, which the server sums over the cohort into `server.messages`."""

@@ -154,6 +154,16 @@ class Tiers(Holding):
             self.plans[0].gather(full, self._marked(indices))
         ).trainable
 
+    def gather_statistics(self, statistics: Weights, indices: Any) -> Weights:
+        others = [None] * len(self.spec.variables.trainable)
+        full = self.spec.to_keras_order(Delta(others, statistics))
+        return self._as_delta(self.plans[0].gather(full, self._marked(indices))).statistics
+
+    def as_keras(self, weights: ModelWeights, indices: Any, client_id: int) -> tf.keras.Model:
+        plan = self.plans[int(self.tier(tf.constant(client_id)))]
+        own = {group: indices[group] for group in plan.kept}
+        return plan.export(plan.scatter(self.spec.to_keras_order(weights), own), own, self.rescale)
+
     def scatter(self, delta: Delta, indices: Any) -> Delta:
         narrow = self.spec.to_keras_order(delta)
         full = self._as_delta(self.plans[0].scatter(narrow, self._marked(indices)))

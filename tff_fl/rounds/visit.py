@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from tff_fl import private_api
-from tff_fl.local.client_model import ClientModel, Work, counting_fold, no_work
+from tff_fl.local.client_model import ClientModel, Work, assign, counting_fold, no_work
+from tff_fl.local.model_spec import Delta
 from tff_fl.local.objective import Batch
 from tff_fl.local.optimizers import ClientOptimizer
 from tff_fl.local.substitution import substituted
@@ -43,6 +44,14 @@ class Visit:
         self.indices = received.indices
         self.model: ClientModel = holding.client_model(tier, received.indices)
         self.model.load(received.weights, rules.seed, self.round, self.id)
+        self._changeable = holding.spec.changeable(self.model.variables)
+        self.copies = {
+            name: _shaped(
+                copies.cut(own_states[name], holding, self.indices), copies.among(self._changeable)
+            )
+            for name, copies in rules.copies.items()
+        }
+        assign(rules.local.among(self._changeable), self.copies.get(rules.local_name, []))
         self.received = self.model.weights()
         self.work = no_work()
         self.batch: Batch | None = None
@@ -70,8 +79,11 @@ class Visit:
 
     @property
     def data(self) -> tf.data.Dataset:
-        if self.is_evaluation:
-            raise ValueError("personal_weights cannot pass over the client's test data.")
+        if self.is_evaluation and not self.rules.personal_epochs:
+            raise ValueError(
+                "personal_weights cannot pass over the client's test data. For its training data, "
+                "give the rule the hook personal_epochs."
+            )
         return self._data
 
     def call(self, hook: str, *arguments: Any, before: Link | None = None) -> Any:
@@ -117,6 +129,29 @@ class Visit:
         self.batch = self._outputs = None
         return list(map(tf.subtract, self.model.weights().trainable, self.received.trainable))
 
+    def personalise(self) -> None:
+        """Turns the model into the one with which the client is tested."""
+        self.is_measured, self.is_evaluation = False, True
+        if self.rules.personal_epochs:  # A schedule may have ended at zero.
+            self._optimizer = self.optimizer.at_first_rate()
+        hooks = {
+            "personal_statistics": self._changeable.statistics,
+            "personal_weights": self._changeable.trainable,
+        }
+        for link, client in self.clients.items():
+            for hook, variables in hooks.items():
+                if link.has(hook):
+                    assign(variables, link.call(hook, client, _values(variables)))
+
+    def copies_now(self) -> dict[str, Delta]:
+        """For each of the rules' `copies`, weights of the client's size that hold its values."""
+        found = {}
+        for name, copies in self.rules.copies.items():
+            now = Delta(*map(_values, self._changeable))
+            is_local = name == self.rules.local_name
+            found[name] = now if is_local else copies.put_into(now, self.copies[name])
+        return found
+
     def states(self) -> list[Any]:
         """What each rule now keeps on the client, at the client's size."""
         return [
@@ -158,8 +193,16 @@ class Visit:
             client.carry, client.state = carry, state
         return gradients
 
-    def train_aside(self, weights: Weights, changed: Callable[..., Weights] | None) -> Weights:
-        variables = self.model.variables.trainable
+    def train_aside(
+        self, weights: Weights, changed: Callable[..., Weights] | None, link: Link
+    ) -> Weights:
+        (variables, statistics), name = self._changeable, f"{link.name}.statistics"
+        has_own = name in self.copies and not self.is_evaluation
+        if has_own and self.batch is not None:
+            raise ValueError(
+                f"{type(link.rule).__name__} has statistics of its own, so it cannot call "
+                "client.train within a step. Call it from begin or update."
+            )
 
         def step(slots: Any, batch: Batch, _: Work) -> Any:
             gradients = self.model.gradients(batch, measured=False)
@@ -168,8 +211,15 @@ class Visit:
             return self.optimizer.step(slots, variables, gradients)
 
         with self.model.aside(weights):
+            if has_own:
+                assign(statistics, self.copies[name])
             counting_fold(self.data, step, self.optimizer.start(variables, self.round))
-            return self.model.weights().trainable
+            trained, moved = _values(variables), _values(statistics)
+        if has_own:
+            self.copies[name] = moved
+        elif self.is_evaluation:  # The weights are tested with the statistics that they led to.
+            assign(statistics, moved)
+        return trained
 
     def _gradients(self) -> list[Any]:
         def changed(outputs: Any, loss: tf.Tensor) -> tf.Tensor:
@@ -195,8 +245,15 @@ class Visit:
         return self._dense(self.holding.gather(weights, self.indices))
 
     def _dense(self, values: list[Any]) -> Weights:
-        pairs = zip(values, self.received.trainable, strict=True)
-        return [with_shape(value, like.shape) for value, like in pairs]
+        return _shaped(values, self.received.trainable)
+
+
+def _shaped(values: list[Any], models: list[Any]) -> Weights:
+    return [with_shape(value, like.shape) for value, like in zip(values, models, strict=True)]
+
+
+def _values(variables: list[tf.Variable]) -> Weights:
+    return [variable.read_value() for variable in variables]
 
 
 def _depends_on(result: tf.Tensor, source: tf.Tensor) -> bool:

@@ -24,6 +24,10 @@ class WeightShaped:
         self.template = template
         self._spans = [slice(at, at + len(shapes)) for at, mark in enumerate(marks) if mark is True]
 
+    @property
+    def has_any(self) -> bool:
+        return bool(self._spans)
+
     def map(self, function: Callable[..., Weights], values: Any, *others: Any) -> Any:
         """`values`, with `function` of each such list and of its counterparts in `others`."""
         flat, besides = tf.nest.flatten(values), list(map(tf.nest.flatten, others))

@@ -2,8 +2,11 @@
 
 from tff_fl.rules.attack import Attack
 from tff_fl.rules.clip_gradients import ClipGradients
+from tff_fl.rules.ditto import Ditto
 from tff_fl.rules.fed_dyn import FedDyn
 from tff_fl.rules.fed_nova import FedNova
+from tff_fl.rules.fine_tune import FineTune
+from tff_fl.rules.local_layers import LocalLayers
 from tff_fl.rules.proximal import Proximal
 from tff_fl.rules.quantize import Quantize
 from tff_fl.rules.scaffold import Scaffold
@@ -13,8 +16,11 @@ from tff_fl.rules.weight_decay import WeightDecay
 __all__ = [
     "Attack",
     "ClipGradients",
+    "Ditto",
     "FedDyn",
     "FedNova",
+    "FineTune",
+    "LocalLayers",
     "Proximal",
     "Quantize",
     "Scaffold",

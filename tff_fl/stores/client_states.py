@@ -1,21 +1,31 @@
 """Ties a process to the store in which its clients' states lie between rounds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tff_fl.stores.index import Arrays, Position
-from tff_fl.stores.store import FirstState, MemoryStore, Store
+from tff_fl.stores.store import NEWCOMER, FirstState, MemoryStore, Store
 
 
 class ClientStates:
     """A `ProcessInfo`'s `client_states`. In a store, a client's state is a flat list of arrays."""
 
     def __init__(
-        self, first: dict[str, Any], population: int | None, store: Store | None, settings: Any
+        self,
+        first: dict[str, Any],
+        population: int | None,
+        store: Store | None,
+        settings: Any,
+        first_for: Callable[[Any], dict[str, Any]],
     ) -> None:
-        """`settings` are plain values that tell apart runs with the same first state."""
+        """`settings` are plain values that tell apart runs with the same first state.
+
+        `first_for` gives what takes the place of `first` when a run starts from these weights.
+        """
+        self._first_for = first_for
         self._structure = tf.nest.map_structure(lambda _: None, first)
         self._first = FirstState(first, population)
         self.settings = settings
@@ -42,15 +52,30 @@ class ClientStates:
         self.store.require_room(self._first, ids, _position(state), self._reached)
 
     def read(self, state: Any, ids: Iterable[int]) -> list[Arrays]:
+        if own := self._own_first(state):
+            return [[array.copy() for array in own] for _ in ids]
         return self.store.read(self._first, map(int, ids), _position(state))
+
+    def sampled(self, state: Any) -> set[int]:
+        """The clients of all rounds before this state."""
+        return self.store.clients_before(_position(state))
 
     def write(self, state: Any, states: Mapping[int, Arrays]) -> int:
         """Records the round that began at `state`, and returns the next state's mark."""
+        if own := self._own_first(state):
+            states = {**states, NEWCOMER: own}
         self._reached = self.store.write(self._first, states, _position(state), self._reached)
         return self._reached.mark
 
     def by_rule(self, arrays: Arrays) -> dict[str, Any]:
         return tf.nest.pack_sequence_as(self._structure, arrays)
+
+    def _own_first(self, state: Any) -> Arrays | None:
+        """Before round 1, the first state, if the run's weights make it another than the usual."""
+        if int(state.next_round) > 1:
+            return None
+        own = list(map(np.asarray, tf.nest.flatten(self._first_for(state.global_model_weights))))
+        return None if all(map(np.array_equal, own, self._first.arrays())) else own
 
 
 def _position(state: Any) -> Position:

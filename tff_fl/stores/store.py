@@ -13,6 +13,9 @@ import tree
 
 from tff_fl.stores.index import Arrays, Index, Position, Version, checksum, versions_of
 
+# No client has this id. Its state, if there is one, is that of every client that has none yet.
+NEWCOMER = 2**31 - 1
+
 
 class FirstState:
     """What every client begins with, whose types and shapes its later states must keep."""
@@ -74,7 +77,7 @@ class Store(abc.ABC):
         index = self._read_index()
         if not _restarts_own_run(index, start, reached):
             self._require_served(index, layout, start)
-        seen = len(index.before(start.next_round).keys() | ids)
+        seen = len(index.before(start.next_round).keys() - {NEWCOMER} | set(ids))
         if 0 < layout.population < seen:
             raise ValueError(
                 f"This cohort makes {seen} different clients, but population is "
@@ -89,7 +92,11 @@ class Store(abc.ABC):
         index = self._read_index()
         self._require_served(index, layout, start)
         held = index.before(start.next_round)
-        return [self._checked(held[i], layout) if i in held else layout.arrays() for i in ids]
+        versions = (held.get(i, held.get(NEWCOMER)) for i in ids)
+        return [self._checked(each, layout) if each else layout.arrays() for each in versions]
+
+    def clients_before(self, start: Position) -> set[int]:
+        return self._read_index().before(start.next_round).keys() - {NEWCOMER}
 
     def write(
         self,

@@ -9,33 +9,46 @@ import numpy as np
 
 from tff_fl.csv_files import Row
 from tff_fl.data import FederatedData, Population
-from tff_fl.evaluation.scorer import BATCH, Scorer
-from tff_fl.rounds.client import Client
+from tff_fl.evaluation.scorer import Scorer
 from tff_fl.rounds.info import Process, ProcessInfo, Trained, Variant, whole_model
+from tff_fl.rounds.personal import Examination
+from tff_fl.training.cohorts import Cohorts
 from tff_fl.training.columns import model_columns, model_vectors
 from tff_fl.training.garbage import free_models_like
+from tff_fl.training.personal import PersonalData, has_client, has_pooled_test
 from tff_fl.training.progress import clients_bar
 
 _CLIENTS_PER_CALL = 32  # Of personal models, whose clients' states are in memory together.
 
 
 class Evaluator:
-    """Its `remark` says what it cannot measure, if anything."""
+    """Its `remarks` say what it cannot measure, and what its figures do not mean."""
 
     def __init__(
-        self, process: Process, info: ProcessInfo, data: FederatedData, progress: bool
+        self,
+        process: Process,
+        info: ProcessInfo,
+        data: FederatedData,
+        cohorts: Cohorts,
+        progress: bool,
     ) -> None:
         self._progress = progress
         self._process, self._info, self._train = process, info, data.train
         splits = {"test": data.test, "validation": data.validation}
         self._splits = {name: split for name, split in splits.items() if split is not None}
         self._personal_splits = list(self._splits) if info.personal else []
-        self.remark = None
-        if info.personal and len(data.test) == 1 and data.test.ids[0] not in data.train.ids:
+        self.personal = PersonalData(info.personal, data, cohorts) if info.personal else None
+        self.remarks = []
+        if info.personal and info.personal.has_local_weights:
+            self.remarks.append(
+                "The server never trains its copy of the local layers, so test_loss and "
+                "model.keras are not of a finished model. Read the columns that end in _personal."
+            )
+        if info.personal and has_pooled_test(data):
             self._personal_splits.remove("test")
-            self.remark = (
+            self.remarks.append(
                 "The test set belongs to no client, so personal models are not tested on it. For "
-                "test_loss_personal, use data whose clients have test examples of their own."
+                "test_loss_personal, pass --test_by_client (in Python, test_by_client=True)."
             )
         self._scorers: dict[str, Scorer] = {}
         # Of the latest round that was asked for, since each can take long.
@@ -79,13 +92,17 @@ class Evaluator:
     def by_client(self, state: Any, done: int) -> list[dict[str, Any]]:
         """A row for each client that has examples, of the server's model."""
         variant, personal = self.variants(state, done)[0], self._personal(state, done)
-        rows = []
+        states, rows = self._info.client_states, []
+        sampled = states.sampled(state) if personal and states else None
         for split, population in self._splits.items():
             own = personal[split][1] if split in personal else {}
             for id, metrics in self._each_client(variant, split):
                 row = {"split": split, "id": id, "client": population.name(id)}
                 row |= {"examples": population.size(id), **metrics}
-                rows.append(row | model_columns(own[id], "{}_personal") if id in own else row)
+                if id in own:
+                    seen = has_client(self._train, id) if sampled is None else id in sampled
+                    row |= model_columns(own[id], "{}_personal") | {"seen": int(seen)}
+                rows.append(row)
         return rows
 
     def _personal(self, state: Any, done: int) -> dict[str, Any]:
@@ -95,12 +112,12 @@ class Evaluator:
             self._personals = {done: {name: measure(state, c) for name, c in cohorts.items()}}
         return self._personals.get(done, {})
 
-    def _cohorts(self, split: str) -> Iterator[list[Client]]:
-        population = self._splits[split]
-        datasets = population.evaluation_datasets(BATCH, by_client=True)
+    def _cohorts(self, split: str) -> Iterator[list[Examination]]:
+        assert self.personal is not None
+        count, waiting = self.personal.count(split), self.personal.examinations(split)
         label = f"Personal models of {split} clients"
-        with clients_bar(label, len(population), self._progress, lasting=False) as bar:
-            while clients := [Client(*c) for c in itertools.islice(datasets, _CLIENTS_PER_CALL)]:
+        with clients_bar(label, count, self._progress, lasting=False) as bar:
+            while clients := list(itertools.islice(waiting, _CLIENTS_PER_CALL)):
                 yield clients
                 bar.update(len(clients))
 
@@ -133,15 +150,21 @@ def spread(client_rows: Sequence[dict[str, Any]]) -> dict[str, Row]:
     for split, group in itertools.groupby(client_rows, lambda row: row["split"]):
         rows = list(group)
         name = "accuracy" if "accuracy" in rows[0] else "loss"
-        for suffix in "", "_personal":
-            if name + suffix in rows[0]:
-                values = np.sort([row[name + suffix] for row in rows])
-                worst = (values if name == "accuracy" else values[::-1])[
-                    : math.ceil(len(rows) / 10)
-                ]
-                summary[split + suffix] = {
-                    "clients": len(rows),
-                    f"mean_{name}": float(values.mean()),
-                    f"worst_tenth_{name}": float(worst.mean()),
-                }
+        summary[split] = _spread([row[name] for row in rows], name)
+        if (column := f"{name}_personal") in rows[0]:
+            summary[f"{split}_personal"] = _spread([row[column] for row in rows], name)
+            seen, unseen = ([row[column] for row in rows if row["seen"] == x] for x in (1, 0))
+            if seen and unseen:
+                summary[f"{split}_personal_seen"] = _spread(seen, name)
+                summary[f"{split}_personal_unseen"] = _spread(unseen, name)
     return summary
+
+
+def _spread(figures: Sequence[float], name: str) -> Row:
+    values = np.sort(figures)
+    worst = (values if name == "accuracy" else values[::-1])[: math.ceil(len(values) / 10)]
+    return {
+        "clients": len(values),
+        f"mean_{name}": float(values.mean()),
+        f"worst_tenth_{name}": float(worst.mean()),
+    }

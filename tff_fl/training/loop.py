@@ -63,7 +63,7 @@ class Loop:
         )
         self._health = Health(spec, data, self._messages.warn)
         self._damage = Damage(self._health.highest_loss, data.num_classes, cohorts.size)
-        self._evaluator = Evaluator(process, info, data, progress)
+        self._evaluator = Evaluator(process, info, data, cohorts, progress)
         self._checkpoints = Checkpoints(path, store, callbacks.best_round)
         self._outputs = Outputs(path, data, self._evaluator, self._checkpoints)
         self._summary: dict[str, Any] | None = None  # Of the finished run in the folder, if any.
@@ -113,8 +113,8 @@ class Loop:
         schedule, rows, cohort_size = self._schedule, snapshot.rows, self._cohorts.size
         if self._progress and self._info.summary:
             say(self._info.summary)
-        if self._evaluator.remark:
-            self._messages.warn(self._evaluator.remark)
+        for each in self._evaluator.remarks:
+            self._messages.warn(each)
         if remark := uncounted.compression_remark(self._info):
             self._messages.warn(remark)
         self._stopped = self._callbacks.reason_to_stop(rows)
@@ -180,7 +180,7 @@ class Loop:
                 (self._path / BEST).unlink(missing_ok=True)
                 self._messages.warn(f"There is no {BEST}: round {best} has no checkpoint left.")
         summary = outputs.conclude(state, rows, self._messages.warnings, decisions)
-        return Result(state, model, rows, summary)
+        return Result(state, model, rows, summary, self._evaluator.personal)
 
     def recall(self, snapshot: Snapshot) -> Result:
         """The result of a finished run. Writes only what its folder has lost."""
@@ -196,7 +196,8 @@ class Loop:
             self._damage.see_evaluation(rows[-1])
         if self._damage.symptom and not (self._path / LAST_HEALTHY).exists():
             self._write_last_healthy(state)
-        return Result(state, self._outputs.as_saved(variants[0]), rows, self._summary)
+        model = self._outputs.as_saved(variants[0])
+        return Result(state, model, rows, self._summary, self._evaluator.personal)
 
     def _finished_rounds(self) -> int:
         return self._summary["last_round"]["round"] if self._summary else 0

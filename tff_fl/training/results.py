@@ -14,6 +14,7 @@ from tff_fl import durable
 from tff_fl.csv_files import Row
 from tff_fl.training import columns, folder
 from tff_fl.training.evaluator import spread
+from tff_fl.training.personal import PersonalData
 
 SUMMARY = "summary.json"  # It marks a finished run.
 
@@ -33,6 +34,16 @@ class Result:
     model: tf.keras.Model
     metrics: list[Row]
     summary: dict[str, Any]
+    _personal: PersonalData | None = dataclasses.field(default=None, compare=False)
+
+    def personal_model(self, id: int) -> tf.keras.Model:
+        """A client's personal model as plain Keras, in the units of `model`. It needs a runtime."""
+        if self._personal is None:
+            raise ValueError(
+                "This run has no personal models. Train with a rule such as Ditto, LocalLayers or "
+                "FineTune."
+            )
+        return self._personal.model(self.state, id)
 
     def __repr__(self) -> str:
         last = self.metrics[-1]

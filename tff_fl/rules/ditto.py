@@ -1,0 +1,45 @@
+"""Ditto (Li et al. 2021): a second, personal model on each client."""
+
+import dataclasses
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from tff_fl.rounds import Rule, RuleClient, Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Ditto(Rule):
+    """Beside the shared model, a client trains v with g + strength * (v - x) for each gradient g.
+
+    x is what it received, and v starts as the run's first model. A client is tested with v, or with
+    x if it has never trained. Strength 0 is training alone, so then it is always tested with v.
+    """
+
+    strength: float = 0.1
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.strength < math.inf:
+            raise ValueError(f"Ditto's strength is {self.strength}; give 0 or more.")
+
+    def client_state(self, weights: Weights) -> dict[str, Any]:
+        return {"weights": weights, "has_trained": False}
+
+    def begin(self, client: RuleClient) -> None:
+        def pulled(own: Weights, gradients: Weights) -> Weights:
+            triples = zip(gradients, own, client.received, strict=True)
+            return [g + self.strength * (v - x) for g, v, x in triples]
+
+        trained = client.train(client.state["weights"], pulled)
+        client.state = {"weights": trained, "has_trained": True}
+
+    def personal_statistics(self, client: RuleClient, statistics: Weights) -> Weights:
+        return self._chosen(client, client.statistics, statistics)
+
+    def personal_weights(self, client: RuleClient, weights: Weights) -> Weights:
+        return self._chosen(client, client.state["weights"], weights)
+
+    def _chosen(self, client: RuleClient, own: Weights, shared: Weights) -> Weights:
+        is_own = client.state["has_trained"] | (self.strength == 0)
+        return [tf.where(is_own, v, x) for v, x in zip(own, shared, strict=True)]

@@ -1,0 +1,80 @@
+"""Which examples a client's personal model is tuned on, and which it is tested on."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tff_fl.data import FederatedData, Population
+from tff_fl.data.clients.halves import crossed_halves, without_examples
+from tff_fl.evaluation.scorer import BATCH
+from tff_fl.integers import is_integer
+from tff_fl.rounds.client import Client
+from tff_fl.rounds.personal import Examination, PersonalModels
+from tff_fl.training import saved_model
+from tff_fl.training.cohorts import Cohorts, require_feasible_work
+
+
+class PersonalData:
+    def __init__(self, models: PersonalModels, data: FederatedData, cohorts: Cohorts) -> None:
+        self._models, self._data = models, data
+        self._batch_size, self._seed = cohorts.client_batch_size, cohorts.seed
+        self._nothing = without_examples(data.train)
+        self._holders = [each for each in (data.train, data.validation) if each is not None]
+        for population in self._holders if models.epochs else ():
+            require_feasible_work(population, self._batch_size, models.epochs, None)
+
+    def count(self, split: str) -> int:
+        return sum(len(tested) for _, tested in self._turns(split))
+
+    def examinations(self, split: str) -> Iterator[Examination]:
+        for tuning, tested in self._turns(split):
+            for id, test in tested.evaluation_datasets(BATCH, by_client=True):
+                yield Examination(id, test, self._training(id, tuning))
+
+    def model(self, state: Any, id: int) -> tf.keras.Model:
+        """The one that is tested on the client's test examples."""
+        require_client(self._data, id)
+        model = self._models.as_keras(state, Client(id, self._training(id)))
+        return saved_model.in_own_units(model, self._data)
+
+    def _turns(self, split: str) -> list[tuple[Population | None, Population]]:
+        """A validation client has one set of examples, so its halves take turns."""
+        is_halved = split == "validation" and self._models.epochs
+        return self._halves if is_halved else [(None, getattr(self._data, split))]
+
+    @functools.cached_property
+    def _halves(self) -> list[Any]:
+        assert self._data.validation is not None
+        return crossed_halves(self._data.validation, self._seed)
+
+    def _training(self, id: int, population: Population | None = None) -> tf.data.Dataset:
+        for holder in self._holders if population is None else [population]:
+            if self._models.epochs and has_client(holder, id):
+                epochs = self._models.epochs
+                return holder.dataset(id, self._batch_size, seed=self._seed, round=0, epochs=epochs)
+        return self._nothing.dataset(0, self._batch_size)
+
+
+def has_client(population: Population, id: int) -> bool:
+    at = population.ids.searchsorted(id)
+    return bool(at < len(population) and population.ids[at] == id)
+
+
+def has_pooled_test(data: FederatedData) -> bool:
+    return len(data.test) == 1 and not any(
+        has_client(each, data.test.ids[0]) for each in (data.train, data.validation) if each
+    )
+
+
+def client_ids(data: FederatedData) -> np.ndarray:
+    populations = [data.train, data.validation, None if has_pooled_test(data) else data.test]
+    return np.unique(np.concatenate([each.ids for each in populations if each]))
+
+
+def require_client(data: FederatedData, id: int) -> None:
+    ids = client_ids(data)
+    if not (is_integer(id) and id in ids):
+        raise ValueError(f"No client has the id {id!r}. Give a whole number from 0 to {ids[-1]}.")
