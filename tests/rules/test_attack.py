@@ -58,8 +58,8 @@ def test_an_attack_by_the_same_clients_in_every_round_equals_numpy(local, kind, 
         model.assert_equals(state)
         assert metrics["attack"]["attackers"] == len(forgeries)
         assert metrics["clients_dropped"] == len(dropped)
-    with pytest.raises(Exception, match="ids below the population of 5"):
-        process.next(state, p.cohort({POPULATION: 3}))
+    beyond = p.cohort({id + POPULATION: 3 for id in s.SIZES})  # Validation clients leave gaps.
+    assert process.next(state, beyond).metrics["attack"]["attackers"] == 2
 
 
 @pytest.mark.slow

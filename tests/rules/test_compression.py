@@ -104,6 +104,11 @@ def test_top_k_after_another_encoding_is_refused(first):
         s.build(s.WHOLE, first, TopK())
 
 
+def test_top_k_under_a_median_is_refused():
+    with pytest.raises(ValueError, match="Median would discard"):
+        s.build(s.WHOLE, TopK(), aggregator=tff_fl.aggregators.Median(), client_weighting="uniform")
+
+
 def partly_frozen_fn():
     model = p.mlp()
     model.get_layer("first").trainable = False

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import tensorflow_federated as tff
 
+import tff_fl
 from tests.algorithms import problems as p
 from tests.rules import slices as s
-from tff_fl.rules import FedDyn, FedNova, Proximal, Scaffold
+from tff_fl.rules import FedDyn, FedNova, Proximal, Quantize, Scaffold, TopK
 
 optimizers = tff.learning.optimizers
 
@@ -73,7 +74,29 @@ def test_fed_nova_refuses_an_optimizer_without_a_count_of_steps(optimizer):
         s.build(s.WHOLE, FedNova(), client_optimizer=optimizer)
 
 
-@pytest.mark.parametrize("other", [FedNova(), Scaffold()], ids=lambda rule: rule.name)
-def test_fed_dyn_refuses_another_correction(other):
-    with pytest.raises(ValueError, match="and FedDyn each correct"):
-        s.build(s.WHOLE, other, FedDyn(), population=5)
+@pytest.mark.slow
+@pytest.mark.parametrize("aggregator", [None, tff_fl.aggregators.SecureSum(10)], ids=str)
+def test_fed_dyns_h_is_the_mean_of_all_g_after_quantize(local, aggregator):
+    process = s.build(s.TIERS, Quantize(2), FedDyn(0.3), population=5, aggregator=aggregator)
+    state = process.initialize()
+    for ids in s.COHORTS:
+        state, _ = process.next(state, s.cohort(ids))
+    g = [s.flat(each["fed_dyn"]) for each in process.client_states(state, s.SIZES)]
+    assert abs(np.mean(g, 0)).max() > 1e-3
+    p.assert_close(s.flat(state.rules["fed_dyn"]), np.mean(g, 0))
+
+
+@pytest.mark.parametrize(
+    ("rules", "aggregator", "message"),
+    [
+        ([FedNova(), FedDyn()], None, "and FedDyn each correct"),
+        ([Scaffold(), FedDyn()], None, "and FedDyn each correct"),
+        ([FedNova(), FedNova()], None, "Give it once"),
+        ([TopK(), FedDyn()], None, "TopK delays updates"),
+        ([FedDyn(), Quantize()], None, "Put FedDyn after Quantize"),
+        ([FedDyn()], tff_fl.aggregators.Median(), "needs the plain sum"),
+    ],
+)
+def test_what_has_no_meaning_is_refused(rules, aggregator, message):
+    with pytest.raises(ValueError, match=message):
+        s.build(s.WHOLE, *rules, population=5, aggregator=aggregator, client_weighting="uniform")

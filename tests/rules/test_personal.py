@@ -216,6 +216,7 @@ def private(rule):
         (lambda: LocalLayers([]), "one or more names"),
         (lambda: fed_avg(LocalLayers(["first", "head"])), "no layer named 'head'.*first, second"),
         (lambda: fed_avg(FineTune(1), FineTune(2)), "for 1 and 2 epochs"),
+        (lambda: fed_avg(FineTune(), Ditto()), "put FineTune after it"),
         pytest.param(
             lambda: fed_avg(LocalLayers("first"), Scaffold(), population=3),
             "would not stay",

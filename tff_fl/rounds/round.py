@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_fl.aggregators import Mean
 from tff_fl.rounds import metrics, personal, process
 from tff_fl.rounds.client import client_type
 from tff_fl.rounds.client_update import ClientUpdate
@@ -76,6 +77,8 @@ class Round:
     def process(
         self, info: ProcessInfo, store: Store | None = None, ensemble: Ensemble | None = None
     ) -> BuiltProcess:
+        for link in self._rules.links:
+            link.rule.check_aggregator(info.settings.get("aggregator", Mean()))
         info = self.completed(info, store)
         if info.client_states:
             pure = self.computation(lambda state, clients, states: self(state, clients, states))

@@ -61,6 +61,9 @@ class Rule:
         """What its metrics and its state are filed under: the class's name in snake case."""
         return snake_case(type(self).__name__)
 
+    def check_aggregator(self, aggregator: object) -> None:
+        """Raises a `ValueError` if the rule has no meaning under the builder's aggregator."""
+
     def client_state(self, weights: Weights) -> Tensors:
         """The tensors that each client starts with, and then keeps as `client.state`.
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+import tff_fl
 from tff_fl.rounds import Rule, RuleClient, Weights
 
 
@@ -27,6 +28,13 @@ class Ditto(Rule):
         return {"weights": weights, "has_trained": False}
 
     def begin(self, client: RuleClient) -> None:
+        personal = [r for r in client.rules if isinstance(r, Ditto | tff_fl.rules.FineTune)]
+        if any(isinstance(rule, Ditto) for rule in personal[1:]):
+            raise ValueError(
+                f"Ditto follows {type(personal[0]).__name__}, whose personal model it would "
+                "discard. Give one Ditto, and put FineTune after it."
+            )
+
         def pulled(own: Weights, gradients: Weights) -> Weights:
             triples = zip(gradients, own, client.received, strict=True)
             return [g + self.strength * (v - x) for g, v, x in triples]

@@ -24,6 +24,15 @@ class FedDyn(Rule):
         if not 0 < self.alpha < math.inf:
             raise ValueError(f"FedDyn's alpha is {self.alpha}; give a number above 0.")
 
+    def check_aggregator(self, aggregator: object) -> None:
+        if not isinstance(aggregator, tff_fl.aggregators.Mean | tff_fl.aggregators.SecureSum):
+            raise ValueError(
+                f"FedDyn needs the plain sum of the updates, which {type(aggregator).__name__} "
+                "need not give. The server's state would part from the clients' for good, and "
+                "training would settle at a wrong model. Use the mean or SecureSum. To clip, use "
+                "the rule ClipGradients."
+            )
+
     def client_state(self, weights: Weights) -> Weights:
         return list(map(tf.zeros_like, weights))
 
@@ -37,6 +46,17 @@ class FedDyn(Rule):
             raise ValueError(
                 f"{' and '.join(found)} each correct the clients' drift, and FedDyn's correction "
                 "holds only by itself. Give one of them."
+            )
+        if any(isinstance(rule, tff_fl.rules.TopK) for rule in client.rules):
+            raise ValueError(
+                "TopK delays updates, and FedDyn then diverges even on quadratic losses. Use "
+                "Scaffold with TopK, or Quantize with FedDyn."
+            )
+        later = client.rules[client.rules.index(self) :]
+        if any(isinstance(rule, tff_fl.rules.Quantize) for rule in later):
+            raise ValueError(
+                "Quantize follows FedDyn, so every rounding error would stay in the server's state "
+                "and not in the client's. Put FedDyn after Quantize."
             )
 
     def gradients(self, client: RuleClient, gradients: Weights) -> Weights:

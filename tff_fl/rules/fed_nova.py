@@ -24,6 +24,8 @@ class FedNova(Rule):
                 "optimizer or a rate by step does not give. Train the clients with build_sgdm, "
                 "with or without momentum."
             )
+        if sum(isinstance(rule, FedNova) for rule in client.rules) > 1:
+            raise ValueError("A second FedNova would divide by the steps again. Give it once.")
         client.carry = tf.zeros([], tf.float64), tf.zeros([], tf.float64)
 
     def after_step(self, client: RuleClient) -> None:

@@ -22,7 +22,7 @@ class LocalLayers(Rule):
         names = (self.names,) if isinstance(self.names, str) else tuple(self.names)
         if not names or not all(isinstance(name, str) for name in names):
             raise ValueError(f"The local layers are {self.names!r}; give one or more names.")
-        object.__setattr__(self, "names", names)
+        super().__setattr__("names", names)
 
     def local_weights(self, model: tf.keras.Model) -> list[tf.Variable]:
         layers = [x for x in (model, *model.submodules) if _is_trained_layer(x)]

@@ -25,6 +25,14 @@ class TopK(Rule):
                 f"The fraction to send is {self.fraction}; give a number above 0 and at most 1."
             )
 
+    def check_aggregator(self, aggregator: object) -> None:
+        if isinstance(aggregator, tff_fl.aggregators.Median | tff_fl.aggregators.TrimmedMean):
+            raise ValueError(
+                f"{type(aggregator).__name__} would discard as outliers the few entries that TopK "
+                "sends, since the other clients' are zero there. Use GeometricMedian or Krum, "
+                "which compare whole updates, or compress with Quantize."
+            )
+
     def client_state(self, weights: Weights) -> Weights:
         return list(map(tf.zeros_like, weights))
 
@@ -33,7 +41,7 @@ class TopK(Rule):
         owed = list(map(tf.add, update.delta, client.state))
         entries = tf.add_n(list(map(tf.math.count_nonzero, update.sent)))
         share = tf.round(tf.cast(entries, tf.float64) * self.fraction)
-        count = tf.maximum(tf.cast(share, tf.int64), 1)
+        count = tf.maximum(tf.cast(share, tf.int64), tf.sign(entries))
         sent = _largest(owed, list(update.sent), count)
         delta = [tf.where(mask, values, 0) for mask, values in zip(sent, owed, strict=True)]
         client.state = list(map(tf.subtract, owed, delta))
