@@ -73,6 +73,16 @@ def test_it_equals_its_reference(aggregator, clients):
         np.testing.assert_allclose(combined(aggregator, np.float32(stack)), expected, atol=atol)
 
 
+@pytest.mark.parametrize("aggregator", [Median(), TrimmedMean(0.25)], ids=str)
+def test_one_trace_ranks_any_number_of_clients(aggregator):
+    specs = tf.TensorSpec([None, 40], tf.float64), tf.TensorSpec([None, 40], tf.bool)
+    traced = tf.function(aggregator.combine, input_signature=specs, autograph=False)
+    for clients in *range(1, 19), 31, 32, 33, 100:
+        stack = drawn(clients, sliced=True).round(1)
+        found = traced(stack, ~np.isnan(stack))
+        np.testing.assert_allclose(found, REFERENCES[aggregator](stack), atol=1e-12)
+
+
 @pytest.mark.parametrize("sent", [1e15, 0.0])
 @pytest.mark.parametrize("aggregator", [Median(), TrimmedMean(0.2), Krum(2), GeometricMedian()])
 def test_a_minority_can_neither_drag_nor_stall_it(aggregator, sent):

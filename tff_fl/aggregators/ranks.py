@@ -8,6 +8,8 @@ import tensorflow as tf
 from tff_fl import RobustAggregator
 
 _ROUNDING = 1e-9  # Or 0.29 of 100 holders would be 28.
+# Of Batcher's odd-even merge sort: the length of the runs to merge, and the gap within a pair.
+_STAGES = [(2**run, 2**gap) for run in range(24) for gap in range(run, -1, -1)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,8 +18,12 @@ class Median(RobustAggregator):
 
     def combine(self, updates: tf.Tensor, held: tf.Tensor) -> tf.Tensor:
         ranked, holders = _ranked(updates, held)
-        middle = tf.stack([tf.maximum(holders - 1, 0) // 2, holders // 2], 1)
-        return tf.reduce_sum(tf.gather(ranked, middle, batch_dims=1) / 2, 1)
+        entries = tf.range(tf.size(holders))
+        lower, upper = (
+            tf.gather_nd(ranked, tf.stack([rank // 2, entries], 1))
+            for rank in (tf.maximum(holders - 1, 0), holders)
+        )
+        return lower / 2 + upper / 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,14 +44,39 @@ class TrimmedMean(RobustAggregator):
     def combine(self, updates: tf.Tensor, held: tf.Tensor) -> tf.Tensor:
         ranked, holders = _ranked(updates, held)
         cut = tf.cast(tf.cast(holders, tf.float64) * self.share + _ROUNDING, tf.int32)
-        rank = tf.range(tf.shape(updates)[0])
-        is_kept = (rank >= cut[:, None]) & (rank < (holders - cut)[:, None])
-        total = tf.reduce_sum(tf.where(is_kept, ranked, 0), 1)
+        rank = tf.range(tf.shape(updates)[0])[:, None]
+        total = tf.reduce_sum(tf.where((rank >= cut) & (rank < holders - cut), ranked, 0), 0)
         return total / tf.cast(holders - 2 * cut, total.dtype)
 
 
 def _ranked(updates: tf.Tensor, held: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """A row for each entry that starts with its holders' values in order, and how many they are."""
-    by_entry = tf.transpose(tf.where(held, updates, updates.dtype.min))
-    ranked = tf.math.top_k(by_entry, tf.shape(updates)[0]).values
+    """A column for each entry that starts with its holders' values in order, and their number."""
+    ranked = _sorted_columns(tf.where(held, updates, updates.dtype.max))
     return ranked, tf.reduce_sum(tf.cast(held, tf.int32), 0)
+
+
+def _sorted_columns(stack: tf.Tensor) -> tf.Tensor:
+    """By minima and maxima of whole rows. `tf.sort` takes a column at a time, which is slow."""
+    count = tf.shape(stack)[0]
+    pairs = _pairs(count)
+
+    def exchange(at: tf.Tensor, rows: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
+        low, high = tf.unstack(tf.gather(pairs, at), 2)
+        both = rows.read(low), rows.read(high)
+        return at + 1, rows.write(low, tf.minimum(*both)).write(high, tf.maximum(*both))
+
+    rows = tf.TensorArray(stack.dtype, count, element_shape=stack.shape[1:]).unstack(stack)
+    total = tf.shape(pairs)[0]
+    _, rows = tf.while_loop(lambda at, _: at < total, exchange, (0, rows), parallel_iterations=1)
+    return rows.stack()
+
+
+def _pairs(count: tf.Tensor) -> tf.Tensor:
+    """The rows to put in order, pair after pair."""
+    run, gap = tf.split(tf.constant(_STAGES), 2, axis=1)
+    low = tf.range(count)
+    high = low + gap
+    leads = (low - gap % run) % (2 * gap) < gap
+    in_one_merge = tf.equal(low // (2 * run), high // (2 * run))
+    places = tf.where(leads & in_one_merge & (high < count) & (run < count))
+    return tf.stack([tf.cast(places[:, 1], tf.int32), tf.gather_nd(high, places)], 1)
