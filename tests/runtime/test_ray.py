@@ -134,6 +134,18 @@ def test_sources_share_their_arrays_until_they_are_dropped(instance):
     wait_for(lambda: stored_arrays() == 0)
 
 
+def test_a_new_population_of_a_changed_array_is_sent_anew(instance):
+    x = np.zeros((64, 64, 64), np.float32)  # Large enough to be shared.
+    batches = tff.SequenceType(
+        (tff.TensorType(np.float32, [None, 64, 64]), tff.TensorType(np.int32, [None]))
+    )
+    first_pixel = mapped(lambda data: data.get_single_element()[0][0, 0, 0], batches)
+    for level in 1, 2:
+        x[:] = level
+        train = tff_fl.data.from_arrays(x, np.arange(64) % 2, num_clients=1).train
+        assert first_pixel([train.dataset(0, 64)]) == [level]
+
+
 def test_workers_evaluate_a_population(instance, monkeypatch):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(3000, 4)).astype(np.float32), rng.integers(0, 3, 3000)

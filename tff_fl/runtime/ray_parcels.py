@@ -5,8 +5,9 @@ import io
 import pickle
 import uuid
 import weakref
+import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
@@ -20,19 +21,24 @@ _LARGE_BYTES = 2**20
 Stored = dict[str, Any]
 
 
+class _Sent(NamedTuple):
+    name: str
+    stored: Stored  # All that it is made of.
+    checksum: int | None
+
+
 class Parcels:
     """Keeps each source of deferred datasets in Ray's store, until this process drops it."""
 
     def __init__(self) -> None:
-        # By the id of a source or a large array: its name, and all that it is made of.
-        self._sent: dict[int, tuple[str, Stored]] = {}
+        self._sent: dict[int, _Sent] = {}  # By the id of a source or a large array.
 
     def clear(self) -> None:
         self._sent.clear()
 
     def names(self) -> set[str]:
         """Of all that still lives. A worker forgets the rest."""
-        return {name for name, _ in self._sent.copy().values()}
+        return {sent.name for sent in self._sent.copy().values()}
 
     def pack(self, value: object) -> tuple[np.ndarray, Stored]:
         """The pickle, and the stored objects that it refers to."""
@@ -50,14 +56,20 @@ class Parcels:
         pickler.dump(value)
         return np.frombuffer(file.getbuffer(), np.uint8), needed
 
-    def _once(self, value: Any, store: Callable[[str, Any], Stored], needed: Stored) -> str:
-        if id(value) not in self._sent:
+    def _once(
+        self,
+        value: Any,
+        store: Callable[[str, Any], Stored],
+        needed: Stored,
+        checksum: int | None = None,
+    ) -> str:
+        sent = self._sent.get(id(value))
+        if sent is None or sent.checksum != checksum:
             name = f"_{uuid.uuid4().hex}"
             weakref.finalize(value, self._sent.pop, id(value), None).atexit = False
-            self._sent[id(value)] = name, store(name, value)
-        name, stored = self._sent[id(value)]
-        needed.update(stored)
-        return name
+            sent = self._sent[id(value)] = _Sent(name, store(name, value), checksum)
+        needed.update(sent.stored)
+        return sent.name
 
     def _store_source(self, name: str, source: object) -> Stored:
         """Its large arrays go apart: other sources share them, and workers read them in place."""
@@ -66,7 +78,9 @@ class Parcels:
         def name_if_large(part: Any) -> str | None:
             is_array = type(part) in (np.ndarray, np.memmap) and not part.dtype.hasobject
             if is_array and part.nbytes >= _LARGE_BYTES:
-                return self._once(part, _store_array, arrays)
+                # It may have changed since an earlier source was made of it.
+                checksum = zlib.crc32(np.ravel(part).view(np.uint8).data)
+                return self._once(part, _store_array, arrays, checksum)
             return None
 
         file = io.BytesIO()
