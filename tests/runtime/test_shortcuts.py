@@ -8,6 +8,7 @@ import tensorflow_federated as tff
 import tff_fl
 from tests.algorithms import problems
 from tests.runtime.building import at_clients, at_server, federated, graph
+from tff_fl.aligned import aligned_empty
 from tff_fl.runtime import compiler, context, fusion, one_thread, schedule, settings, steps
 
 
@@ -90,6 +91,50 @@ def test_no_result_shares_memory_with_the_callers_arrays(local):
     dataset = graph(lambda x: tf.data.Dataset.from_tensors(x), vector)(given)
     given[:] = 5
     assert set(same) == set(dataset.get_single_element().numpy()) == {1}
+
+
+def test_a_list_of_arrays_is_a_sequence_of_their_values(local):
+    vector = tff.TensorType(np.float32, [64])
+    vectors, add = tff.SequenceType(vector), graph(lambda a, b: a + b, vector, vector)
+    given = aligned_empty((64,), np.float32)
+    given[:] = 1
+    dataset = federated(lambda data: data, vectors)([given])
+    total = federated(lambda data, zero: tff.sequence_reduce(data, zero, add), vectors, vector)
+    assert set(total([given, given], given)) == {3}
+    given[:] = 5
+    assert set(dataset.get_single_element().numpy()) == {1}
+
+
+def then_second_result(first, second):
+    first, second = graph(first, np.float32), graph(second, np.float32)
+    return federated(
+        lambda x: tff.federated_map(second, tff.federated_map(first, x)[1]), at_clients(np.float32)
+    )
+
+
+def test_an_assertion_holds_although_its_result_is_unused(local):
+    def checked(x):
+        with tf.control_dependencies([tf.Assert(x > 0, ["not positive"])]):
+            positive = tf.identity(x)
+        return positive, 2 * x
+
+    both = then_second_result(checked, lambda x: x + 1)
+    assert both([1.0]) == [3.0]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not positive"):
+        both([1.0, -1.0])
+
+
+def test_a_graph_reads_the_file_that_the_one_before_it_wrote(local, tmp_path):
+    path = tmp_path / "note"
+    path.write_text("0")
+
+    def write(x):
+        with tf.control_dependencies([tf.io.write_file(str(path), tf.as_string(x + 1))]):
+            written = tf.identity(x)
+        return written, x
+
+    both = then_second_result(write, lambda x: x + tf.strings.to_number(tf.io.read_file(str(path))))
+    assert both([1.0]) == [3.0]
 
 
 def test_a_function_for_xla_may_multiply_matrices(local):

@@ -55,7 +55,8 @@ def _tensor_reader(tensor_type: tff.TensorType, path: str, in_sequence: bool) ->
     dtype = tf.as_dtype(tensor_type.dtype)
     shape = tf.TensorShape(tensor_type.shape)
     is_numeric = dtype != tf.string
-    ready_types = (np.ndarray,) if in_sequence else (np.ndarray, tensor_type.dtype.type)
+    # `to_tensors` never sees the elements of a sequence, so those become tensors at once.
+    ready_types = () if in_sequence else (np.ndarray, tensor_type.dtype.type)
 
     def cast(value: Any) -> Any:
         if isinstance(value, tf.Tensor | tf.Variable):

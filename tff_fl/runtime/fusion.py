@@ -6,12 +6,15 @@ reuse the buffers between the parts, and optimizes them all in one go.
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence, Set
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from tff_fl.runtime import graph_import
 from tff_fl.runtime.function_defs import add_node, call_attributes, new_function, set_results
 from tff_fl.runtime.graph import Graph
 from tff_fl.runtime.steps import CallGraph, Fold, Function, Slots, Step
+
+# Within one graph only data orders the ops, and these can pass it by another way.
+_OUTSIDE_EFFECTS = (b"PyFunc", b"WriteFile", b"SaveV2", b"SaveDataset", b"DatasetToTFRecord")
 
 
 class _Wiring(NamedTuple):
@@ -57,7 +60,7 @@ def _runs(steps: Sequence[Step]) -> Iterator[list[Any]]:
     yield from ([step] for step in steps if not step.reads)
     run: list[Step] = []
     for step in (step for step in steps if step.reads):
-        if run and not (isinstance(step, CallGraph) and _may_go_on(run[-1])):
+        if run and not (_may_join(step) and _may_go_on(run[-1])):
             yield run
             run = []
         run.append(step)
@@ -65,9 +68,16 @@ def _runs(steps: Sequence[Step]) -> Iterator[list[Any]]:
         yield run
 
 
+def _may_join(step: Step) -> TypeGuard[CallGraph]:
+    if not isinstance(step, CallGraph):
+        return False
+    serialized = step.graph.source.graph_def.value
+    return not any(op in serialized for op in _OUTSIDE_EFFECTS)
+
+
 def _may_go_on(step: Step) -> bool:
     """A sequence passes through Python, which gives it our options."""
-    return isinstance(step, CallGraph) and not step.sequence_outputs
+    return _may_join(step) and not step.sequence_outputs
 
 
 def _joined(run: list[CallGraph], needed: Set[int]) -> CallGraph:
