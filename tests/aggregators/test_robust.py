@@ -257,8 +257,13 @@ def test_a_run_needs_enough_clients_and_resumes_exactly(local, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_contract_holds():
-    """It need not learn all: a token that only one client has is an outlier like any other."""
-    options = OPTIONS | {"keep": {"hidden": 12}, "aggregator": GeometricMedian()}
+@pytest.mark.parametrize(
+    ("aggregator", "unmet"),
+    [(GeometricMedian(), []), (Median(), ["float64", "interface"])],
+    ids=str,
+)
+def test_the_contract_holds(aggregator, unmet):
+    """A token that only one client has is an outlier: a median does not move the table."""
+    options = OPTIONS | {"keep": {"hidden": 12}, "aggregator": aggregator}
     build = functools.partial(tff_fl.build_submodel_fed_avg, **options)
-    tff_fl.testing.check_builder(build, skip=["learns"])
+    tff_fl.testing.check_builder(build, skip=["learns", *unmet])

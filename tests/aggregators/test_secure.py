@@ -72,7 +72,7 @@ def test_secure_aggregators_give_the_mean_on_overlapping_slices(local):
 
 
 @pytest.mark.slow
-def test_secure_sum_clips_the_weighted_update_and_says_so(local):
+def test_secure_sum_clips_the_weighted_update_and_says_so(local, caplog):
     aggregator = tff_fl.aggregators.SecureSum(bound=0.25)
     process = tff_fl.build_fed_avg(p.mlp_fn, client_optimizer=p.sgd(0.1), aggregator=aggregator)
     start = p.weights_of(process.initialize())
@@ -81,3 +81,4 @@ def test_secure_sum_clips_the_weighted_update_and_says_so(local):
     expected = [w + np.clip(20 * d, -0.25, 0.25) / 20 for w, d in zip(start, delta, strict=True)]
     p.assert_close(p.weights_of(state), expected)
     assert metrics["aggregator"]["mean_value"]["secure_upper_clipped_count"] == 1
+    assert "never used" not in caplog.text

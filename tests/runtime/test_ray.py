@@ -74,6 +74,14 @@ def test_a_round_survives_the_death_of_a_worker(instance, tmp_path):
     assert (tmp_path / "died").exists()
 
 
+def test_tffs_secure_aggregator_gives_the_mean(instance):
+    factory = tff.learning.secure_aggregator(zeroing=False, clipping=False, weighted=False)
+    process = factory.create(tff.TensorType(np.float32, [3]))
+    values = np.float32(np.random.default_rng(0).normal(size=(20, 3)))
+    output = process.next(process.initialize(), list(values))
+    np.testing.assert_allclose(output.result, values.mean(0), atol=1e-6)
+
+
 def endless(source, position, first_fails):
     if first_fails and not (source.folder / "failed").exists():
         (source.folder / "failed").write_text(str(position))

@@ -6,6 +6,7 @@ import dp_accounting
 import numpy as np
 import pytest
 import scipy.stats
+import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_fl
@@ -15,6 +16,7 @@ from tests.experiments.binaries import flags, refusal
 from tests.training import runs
 from tff_fl.training.cohorts import Cohorts
 from tff_fl.training.health import stop_if_idle
+from tff_fl.training.privacy import require_accountable
 
 FIELDS = {"clip_norm": 1.0, "clients_per_round": 100}
 UNIFORM = {"client_weighting": "uniform"}
@@ -95,6 +97,48 @@ def test_the_divisor_and_the_noise_do_not_depend_on_who_came(local):
             delta = p.numpy_delta(p.weights_of(start), *p.examples(i, 8), 0.1)
             noise -= np.concatenate([d.ravel() for d in delta]) / 4
         assert np.sqrt(np.mean(noise**2)) == pytest.approx(10 * 1e-4 / 4, rel=0.05)
+
+
+@pytest.mark.slow
+def test_on_tiers_each_update_is_clipped_and_every_entry_gets_noise(local):
+    def build(**options):
+        options |= UNIFORM | {"keep": [0.25, 0.5], "average": "cohort"}
+        return tff_fl.build_submodel_fed_avg(
+            lambda: p.classifier(p.mlp(100, 100)), client_optimizer=p.sgd(0.1), **options
+        )
+
+    privacy = tff_fl.Privacy(
+        clip_norm=0.05,
+        noise_multiplier=1e-3,
+        clients_per_round=4,
+        sampling="poisson",
+        clip_quantile=0.5,
+    )
+    plain, private, clients = build(), build(privacy=privacy), p.cohort({0: 8, 1: 8, 2: 8})
+    start = flat(plain.initialize())
+    deltas = [flat(p.train(plain, [client])[0]) - start for client in clients]
+    assert min(map(np.linalg.norm, deltas)) > 0.05
+    clipped = sum(0.05 * delta / np.linalg.norm(delta) for delta in deltas) / 4
+    for cohort, expected in ([], 0), (p.bad_clients(), 0), (clients + p.bad_clients(), clipped):
+        noise = flat(p.train(private, cohort)[0]) - start - expected
+        assert np.sqrt(np.mean(noise**2)) == pytest.approx(0.05 * 1e-3 / 4, rel=0.05)
+
+
+def test_float64_weights_are_refused():
+    def model_fn():
+        head = p.layers.Dense(p.CLASSES, dtype="float64")
+        return p.classifier(tf.keras.Sequential([p.layers.Input([p.FEATURES]), head]))
+
+    privacy = tff_fl.Privacy(noise_multiplier=1.0, **FIELDS)
+    with pytest.raises(ValueError, match="float32 weights"):
+        tff_fl.build_fed_avg(model_fn, client_optimizer=p.sgd(0.1), privacy=privacy, **UNIFORM)
+
+
+def test_a_vocabulary_from_the_clients_is_refused(tmp_path):
+    (tmp_path / "play.txt").write_text("ANN:\nto be or not to be\n\nBOB:\nto go or not\n\n" * 30)
+    privacy = tff_fl.Privacy(clip_norm=1.0, noise_multiplier=1.0, clients_per_round=1)
+    with pytest.raises(ValueError, match="public vocabulary"):
+        require_accountable(privacy, tff_fl.data.load_speeches(tmp_path / "play.txt"), 1)
 
 
 @pytest.mark.slow

@@ -1,8 +1,10 @@
 """The arithmetic of secure aggregation (Bonawitz et al. 2017)."""
 
 import dataclasses
+import logging
 import math
 
+import tensorflow as tf
 import tensorflow_federated as tff
 
 
@@ -25,4 +27,13 @@ class SecureSum(tff.aggregators.WeightedAggregationFactory):
         self, value_type: tff.Type, weight_type: tff.Type
     ) -> tff.templates.AggregationProcess:
         secure = tff.aggregators.SecureSumFactory(float(self.bound))
-        return tff.aggregators.MeanFactory(secure).create(value_type, weight_type)
+        tf.get_logger().addFilter(_is_of_use)
+        try:
+            return tff.aggregators.MeanFactory(secure).create(value_type, weight_type)
+        finally:
+            tf.get_logger().removeFilter(_is_of_use)
+
+
+def _is_of_use(record: logging.LogRecord) -> bool:
+    """TFF leaves a check of the bounds unused for each tensor, and TensorFlow logs an error."""
+    return "Object was never used" not in record.getMessage()

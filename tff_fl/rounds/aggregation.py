@@ -42,6 +42,8 @@ class Aggregation:
             )
         self._holding, self.weighting = holding, client_weighting
         factory = factory_of(aggregator, privacy)
+        if privacy and any(each.dtype != tf.float32 for each in holding.spec.delta_specs.trainable):
+            raise ValueError("TFF clips and adds noise in float32. Give the model float32 weights.")
         self._robust = factory if isinstance(factory, RobustAggregator) else None
         if self._robust:
             stacking.require_meaning(self._robust, holding, client_weighting)

@@ -1,6 +1,6 @@
 """What a run must hold to, so that the epsilon which it reports is true."""
 
-from tff_fl.data import FederatedData
+from tff_fl.data import FederatedData, SpeechData
 from tff_fl.rounds.privacy import Privacy
 
 # Two records' parameters are compared only where both have them, and older runs lack these. So
@@ -21,6 +21,12 @@ def require_accountable(privacy: Privacy, data: FederatedData, total_rounds: int
             f"{total_rounds} rounds on {len(data.train)} clients would spend an epsilon of "
             f"{spent:.4g}, and target_epsilon is {privacy.target_epsilon:g}. Ask for fewer rounds, "
             "or start a new run with the target set for this many."
+        )
+    if isinstance(data, SpeechData):
+        raise ValueError(
+            "Epsilon would not hold: the vocabulary comes from all clients' words, with no noise, "
+            "so one client can change the others' tokens. Make the tokens with a public "
+            "vocabulary, and pass them to tff_fl.data.from_arrays with task='tokens'."
         )
     if data.scaling is not None or data.imputed:
         use = "fill in missing cells" if data.imputed else "scale the features"
