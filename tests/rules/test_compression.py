@@ -134,6 +134,11 @@ def test_a_run_says_that_tffs_compression_is_not_counted(local, tmp_path):
     assert row["bytes_down"] - row["bytes_down_without_frozen"] == 3 * 4 * (p.FEATURES + 1) * 8
 
 
-def test_an_aggregator_that_does_not_compress_gets_no_remark():
-    info = tff_fl.ProcessInfo("any", p.mlp_fn, {"aggregator": tff.learning.robust_aggregator()})
-    assert compression_remark(info) is None
+def test_only_an_aggregator_that_changes_the_bytes_gets_a_remark():
+    def remark(aggregator, *rules):
+        settings = {"aggregator": aggregator, "rules": rules}
+        return compression_remark(tff_fl.ProcessInfo("any", p.mlp_fn, settings))
+
+    assert remark(tff.learning.robust_aggregator(), TopK()) is None
+    for secure in tff_fl.aggregators.SecureSum(), tff.learning.secure_aggregator():
+        assert remark(secure) is None and "saving is not real" in remark(secure, Quantize())

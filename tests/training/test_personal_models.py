@@ -81,6 +81,15 @@ def test_zero_epochs_is_plain_evaluation(local, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_run_says_that_some_clients_have_nothing_to_tune_on(local, tmp_path):
+    owners, places = np.divmod(np.arange(40), 10)
+    is_test = (owners == 3) | (places < 2)
+    data = tff_fl.data.from_arrays(*p.examples(0, 40), owners, is_test=is_test)
+    warnings = runs.run(linear(FineTune()), data, tmp_path, 1).summary["warnings"]
+    assert any("1 of the 4 test clients have no training examples" in each for each in warnings)
+
+
+@pytest.mark.slow
 def test_a_run_from_other_weights_resumes_exactly(local, tmp_path):
     start = [np.full((p.FEATURES, p.CLASSES), 0.3, np.float32), np.float32([1, 0, -1])]
     data = runs.small_data(scale_features=False, shift=-10.0)

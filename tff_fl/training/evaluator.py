@@ -15,7 +15,7 @@ from tff_fl.rounds.personal import Examination
 from tff_fl.training.cohorts import Cohorts
 from tff_fl.training.columns import model_columns, model_vectors
 from tff_fl.training.garbage import free_models_like
-from tff_fl.training.personal import PersonalData, has_client, has_pooled_test
+from tff_fl.training.personal import PersonalData, has_client, has_pooled_test, only_tested
 from tff_fl.training.progress import clients_bar
 
 _CLIENTS_PER_CALL = 32  # Of personal models, whose clients' states are in memory together.
@@ -49,6 +49,12 @@ class Evaluator:
             self.remarks.append(
                 "The test set belongs to no client, so personal models are not tested on it. For "
                 "test_loss_personal, pass --test_by_client (in Python, test_by_client=True)."
+            )
+        elif info.personal and info.personal.epochs and (count := only_tested(data)):
+            self.remarks.append(
+                f"{count} of the {len(data.test)} test clients have no training examples to fit a "
+                "personal model to, and test_loss_personal includes them. To measure new clients, "
+                "hold some out with --validation_fraction, and read validation_loss_personal."
             )
         self._scorers: dict[str, Scorer] = {}
         # Of the latest round that was asked for, since each can take long.

@@ -69,6 +69,12 @@ def has_pooled_test(data: FederatedData) -> bool:
     )
 
 
+def only_tested(data: FederatedData) -> int:
+    """How many clients have test examples and no others."""
+    holders = np.concatenate([each.ids for each in (data.train, data.validation) if each])
+    return len(np.setdiff1d(data.test.ids, holders))
+
+
 def client_ids(data: FederatedData) -> np.ndarray:
     populations = [data.train, data.validation, None if has_pooled_test(data) else data.test]
     return np.unique(np.concatenate([each.ids for each in populations if each]))

@@ -1,0 +1,179 @@
+"""A drawn builder, rules and aggregator either train, or are refused at build time with a reason.
+
+FedSGD and gossip take neither rules nor an aggregator.
+"""
+
+import functools
+import random
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+
+import tff_fl
+from tff_fl import aggregators, rules
+from tff_fl.rounds.personal import Examination
+from tff_fl.testing.problems import Tokens
+
+submodel = functools.partial(functools.partial, tff_fl.build_submodel_fed_avg)
+BUILDERS = {
+    "whole": tff_fl.build_fed_avg,
+    "tiers": submodel(keep=[{"hidden": 8}, {"hidden": 12}]),
+    "rolling": submodel(keep={"hidden": 12}, selection="rolling", average="cohort"),
+    "keyed": functools.partial(tff_fl.build_keyed_fed_avg, layer="words", max_keys=3),
+}
+RULES = {
+    "proximal": rules.Proximal(0.1),
+    "decay": rules.WeightDecay(),
+    "clip": rules.ClipGradients(),
+    "scaffold": rules.Scaffold(),
+    "nova": rules.FedNova(),
+    "dyn": rules.FedDyn(0.1),
+    "top_k": rules.TopK(0.5),
+    "quantize": rules.Quantize(),
+    "label_flip": rules.Attack("label_flip", 0.25),
+    "sign_flip": rules.Attack("sign_flip", 0.25),
+    "little": rules.Attack("little_is_enough", 0.25),
+    "ditto": rules.Ditto(),
+    "local": rules.LocalLayers("logits"),
+    "tune": rules.FineTune(),
+}
+ROBUST = {
+    "median": aggregators.Median(),
+    "trimmed": aggregators.TrimmedMean(0.34),
+    "krum": aggregators.Krum(0),
+    "geometric": aggregators.GeometricMedian(),
+}
+AGGREGATORS = ROBUST | {
+    "mean": aggregators.Mean(),
+    "secure": aggregators.SecureSum(),
+    "clipping": tff.aggregators.clipping_factory(1.0, tff.aggregators.MeanFactory()),
+}
+PRIVACY = tff_fl.Privacy(clip_norm=1.0, noise_multiplier=1e-3, clients_per_round=4)
+OPTIMIZERS = {
+    "sgd": tff.learning.optimizers.build_sgdm(0.1, 0.5),
+    "adam": tff.learning.optimizers.build_adam(0.01),
+}
+
+
+class Draw(NamedTuple):
+    builder: str
+    rules: list[str]
+    aggregator: str
+    private: bool
+    weighting: str
+    optimizer: str
+    batch_norm: bool
+
+    def __str__(self):
+        words = [self.builder, *self.rules, self.aggregator, self.weighting, self.optimizer]
+        return "-".join(words + ["private"] * self.private + ["batch_norm"] * self.batch_norm)
+
+    def has(self, *names):
+        return any(name in self.rules for name in names)
+
+    def in_order(self, first, second):
+        return first in self.rules and second in self.rules[self.rules.index(first) :]
+
+
+def draw(seed):
+    """It leans towards what may train."""
+    chance = random.Random(seed)
+    private = chance.random() < 0.2
+    aggregator = chance.choice([*AGGREGATORS, *["mean"] * (30 if private else 1)])
+    needs_uniform = private or aggregator in ROBUST
+    return Draw(
+        chance.choice(list(BUILDERS)),
+        chance.sample(list(RULES), chance.randint(1, 2 if private else 4)),
+        aggregator,
+        private,
+        "uniform" if chance.random() < (0.9 if needs_uniform else 0.3) else "examples",
+        "adam" if chance.random() < 0.15 else "sgd",
+        chance.random() < (0.1 if private else 0.4),
+    )
+
+
+def reasons(d):
+    """What the manual says is refused, each with words of its error."""
+    table = {
+        "takes no weights": (d.private or d.aggregator in ROBUST) and d.weighting == "examples",
+        "compares whole updates, and": d.aggregator == "krum" and d.builder in ("tiers", "keyed"),
+        "brings its own aggregator": d.private and d.aggregator != "mean",
+        "counts of holders": d.private and d.builder == "tiers",
+        "non-trainable weights": d.private and d.batch_norm,
+        "sends a message": d.private and d.has("scaffold", "nova"),
+        "keeps state on clients": d.private and d.has("dyn", "top_k", "ditto", "local"),
+        "a sum over the cohort": d.private and d.has("little"),
+        "FedNova needs an update": d.has("nova") and d.optimizer == "adam",
+        "holds only by itself": d.has("dyn") and d.has("scaffold", "nova"),
+        "needs the plain sum": d.has("dyn") and d.aggregator not in ("mean", "secure"),
+        "TopK delays updates": d.has("dyn") and d.has("top_k"),
+        "Quantize follows FedDyn": d.in_order("dyn", "quantize"),
+        "TopK follows Quantize": d.in_order("quantize", "top_k"),
+        "discard as outliers": d.has("top_k") and d.aggregator in ("median", "trimmed"),
+        "Put the attack first": d.in_order("top_k", "little") or d.in_order("quantize", "little"),
+        "Ditto follows FineTune": d.in_order("tune", "ditto"),
+        "would not stay on the client": d.has("local") and d.has("scaffold"),
+    }
+    return [words for words, applies in table.items() if applies]
+
+
+def build(d, problem):
+    return BUILDERS[d.builder](
+        problem.model_fn,
+        client_optimizer=OPTIMIZERS[d.optimizer],
+        rules=[RULES[name] for name in d.rules],
+        population=len(problem.ids),
+        aggregator=AGGREGATORS[d.aggregator],
+        privacy=PRIVACY if d.private else None,
+        client_weighting=d.weighting,
+    )
+
+
+DRAWS = [draw(seed) for seed in range(22320, 22344)]  # Few, and yet they pass the next test.
+
+
+def test_the_draws_train_every_builder_rule_and_aggregator():
+    assert {type(rule).__name__ for rule in RULES.values()} == set(rules.__all__)
+    assert {type(each).__name__ for each in AGGREGATORS.values()} > set(aggregators.__all__)
+    trained = [d for d in DRAWS if not reasons(d)]
+    names = {name for d in trained for name in (d.builder, *d.rules, d.aggregator)}
+    assert names == {*BUILDERS, *RULES, *AGGREGATORS} and any(d.private for d in trained)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("d", DRAWS, ids=str)
+def test_a_combination_trains_or_is_refused_with_its_reason(local, d):
+    problem = Tokens(normalised=d.batch_norm)
+    if expected := reasons(d):
+        with pytest.raises(ValueError, match="|".join(expected)):
+            build(d, problem)
+        return
+    process, clients, losses = build(d, problem), problem.cohort(broken=[2]), []
+    state = start = process.initialize()
+    for _ in range(8):
+        state, metrics = process.next(state, clients)
+        assert metrics["clients_dropped"] == 1
+        losses.append(metrics["train"]["loss"])
+    kept = tf.nest.flatten((state.global_model_weights, getattr(state, "rules", ())))
+    assert all(np.isfinite(leaf).all() for leaf in kept)
+    assert losses[-1] < losses[0] or d.has("label_flip", "sign_flip", "little")
+
+    before, after = (each.global_model_weights.trainable for each in (start, state))
+    table, *hidden, kernel, bias = (
+        abs(a - b).max() > 1e-5 for a, b in zip(after, before, strict=True)
+    )
+    assert all(hidden) and kernel == bias == (not d.has("local"))
+    # No two clients share a token, so a row's other holders outvote the one that changed it.
+    assert table or (d.aggregator in ("median", "trimmed") and d.builder != "keyed")
+
+    assert bool(process.info.personal) == d.has("ditto", "local", "tune")
+    if process.info.personal:
+        id, data = clients[1]
+        measured, _ = process.info.personal(state, [[Examination(id, data, data)]])
+        x, y, _ = problem.arrays(1)
+        logits = process.info.personal.as_keras(state, clients[1])(x)
+        loss = tf.keras.losses.sparse_categorical_crossentropy(y, logits, from_logits=True)
+        assert measured["loss"] == pytest.approx(np.mean(loss), 1e-4)
