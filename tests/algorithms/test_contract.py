@@ -22,6 +22,7 @@ CHAIN = [rules.Proximal(0.1), rules.WeightDecay(), rules.ClipGradients(), rules.
 CHAIN += [rules.FedNova(), rules.TopK(0.5), rules.Quantize()]
 # FedDyn refuses the other cures for drift.
 ATTACKED = [rules.FedDyn(0.1), rules.Attack("little_is_enough", 0.25, 0.5)]
+ATTACKED += [rules.Attack("label_flip", 0.25, 0.1), rules.Attack("sign_flip", 0.25, 0.1)]
 PERSONAL = [rules.LocalLayers("hidden"), rules.Ditto(), rules.FineTune()]
 
 

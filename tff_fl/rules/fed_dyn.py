@@ -40,7 +40,7 @@ class FedDyn(Rule):
         return list(map(tf.zeros_like, weights))
 
     def begin(self, client: RuleClient) -> None:
-        rivals = FedDyn | tff_fl.rules.FedNova | tff_fl.rules.Scaffold
+        rivals = FedDyn, tff_fl.rules.FedNova, tff_fl.rules.Scaffold
         found = [type(rule).__name__ for rule in client.rules if isinstance(rule, rivals)]
         if len(found) > 1:
             raise ValueError(
