@@ -27,6 +27,15 @@ _LOCAL_WORK = [
         f"{_ONE_PASS}, and no --client_epochs_per_round",
         minimum=1,
     ),
+    Flag(
+        "max_client_epochs",
+        int,
+        None,
+        "Each client has its own epochs, from --client_epochs_per_round up to this.",
+        f"{_ONE_PASS}, and no --client_steps_per_round",
+        brief=False,
+        minimum=1,
+    ),
 ]
 _COURSE = [
     Flag("rounds_per_eval", int, 10, "The last round is always evaluated.", minimum=1),
@@ -68,11 +77,12 @@ def read_rounds(options: Options, trains_locally: bool = True) -> dict[str, Any]
     rounds = {flag.name: options.take(flag.name) for flag in (*_SIZES, *_COURSE)}
     rounds["start_afresh"] = options.take("start_afresh")
     if trains_locally:
-        by_epochs = options.given("client_epochs_per_round")
+        by_epochs = options.given("client_epochs_per_round") or options.given("max_client_epochs")
         if not by_epochs and (steps := options.take("client_steps_per_round")):
             rounds["client_steps_per_round"] = steps
         else:
             rounds["client_epochs_per_round"] = options.take("client_epochs_per_round")
+            rounds["max_client_epochs"] = options.take("max_client_epochs")
     return rounds
 
 

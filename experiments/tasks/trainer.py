@@ -54,6 +54,7 @@ class Trainer:
 
         options, population = self._options, len(data.train)
         epochs, steps = map(self._rounds.get, ("client_epochs_per_round", "client_steps_per_round"))
+        epochs = self._rounds.get("max_client_epochs") or epochs
         require_feasible_work(data.train, self._rounds["client_batch_size"], epochs, steps)
         settle_data(options, data)
         cohort = run_flags.cohort_size(options, population, self._algorithm.topology is not None)

@@ -8,6 +8,7 @@ import numpy as np
 from tff_fl.aggregators.robust import RobustAggregator
 from tff_fl.data import Population
 from tff_fl.data.checks import whole_number
+from tff_fl.data.clients.streams import Draw, stream
 from tff_fl.rounds.client import Client
 
 
@@ -20,6 +21,7 @@ class Cohorts:
     seed: int
     secret_cohorts: bool | None
     poisson_sampling: bool | None = None  # `clients_per_round` is then the expected number.
+    max_client_epochs: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
@@ -27,6 +29,17 @@ class Cohorts:
                 whole_number(name, value, minimum=0 if name == "seed" else 1)
         if self.client_epochs_per_round and self.client_steps_per_round:
             raise ValueError("Give client_epochs_per_round or client_steps_per_round, not both.")
+        if self.max_client_epochs and self.client_steps_per_round:
+            raise ValueError("Give max_client_epochs or client_steps_per_round, not both.")
+        if self.max_client_epochs and self.max_client_epochs < self._fewest_epochs:
+            raise ValueError(
+                f"max_client_epochs is {self.max_client_epochs}; give at least "
+                f"client_epochs_per_round, which is {self._fewest_epochs}."
+            )
+
+    @property
+    def _fewest_epochs(self) -> int:
+        return self.client_epochs_per_round or 1
 
     @property
     def size(self) -> int | None:
@@ -56,9 +69,8 @@ class Cohorts:
             )
 
     def require_feasible(self, train: Population) -> None:
-        require_feasible_work(
-            train, self.client_batch_size, self.client_epochs_per_round, self.client_steps_per_round
-        )
+        epochs = self.max_client_epochs or self.client_epochs_per_round
+        require_feasible_work(train, self.client_batch_size, epochs, self.client_steps_per_round)
 
     def draw(self, train: Population, round_number: int) -> list[Client]:
         return [
@@ -69,12 +81,18 @@ class Cohorts:
                     self.client_batch_size,
                     seed=self.seed,
                     round=round_number,
-                    epochs=self.client_epochs_per_round or 1,
+                    epochs=self._epochs(id),
                     steps=self.client_steps_per_round,
                 ),
             )
             for id in self._ids(train, round_number)
         ]
+
+    def _epochs(self, id: int) -> int:
+        if self.max_client_epochs is None:
+            return self._fewest_epochs
+        draws = stream(self.seed, Draw.EPOCHS, id)
+        return int(draws.integers(self._fewest_epochs, self.max_client_epochs, endpoint=True))
 
     def _ids(self, train: Population, round_number: int) -> np.ndarray:
         seed = secrets.randbits(128) if self.secret_cohorts else self.seed

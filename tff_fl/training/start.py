@@ -35,6 +35,7 @@ def run(
     client_batch_size: int = 20,
     client_epochs_per_round: int | None = None,
     client_steps_per_round: int | None = None,
+    max_client_epochs: int | None = None,
     rounds_per_eval: int = 10,
     rounds_per_checkpoint: int = 10,
     seed: int | None = None,
@@ -66,6 +67,8 @@ def run(
       client_batch_size: The last batch of an epoch may be smaller.
       client_epochs_per_round: By default 1.
       client_steps_per_round: A fixed number of batches, in place of epochs.
+      max_client_epochs: Gives each client its own number of epochs, the same in every round. The
+        seed draws it evenly from `client_epochs_per_round` up to this.
       rounds_per_eval: The last round is always evaluated.
       rounds_per_checkpoint: The last two checkpoints are kept, and the last healthy one.
       seed: Fixes the sampling and the shuffling. By default the builder's.
@@ -94,6 +97,7 @@ def run(
         info.seed if seed is None else seed,
         bool(secret_cohorts or info.privacy) or None,
         bool(info.privacy and info.privacy.sampling == "poisson") or None,
+        max_client_epochs,
     )
     cohorts.require_enough(data.train)
     cohorts.require_size(cohort_size)

@@ -18,6 +18,7 @@ class Draw(enum.IntEnum):
     GENERATED_SERIES = 6
     TEST_PARTITION = 7
     HALVES = 8
+    EPOCHS = 9
 
 
 def stream(seed: int, draw: Draw, *counters: int) -> np.random.Generator:
