@@ -14,14 +14,37 @@ def _read_bits(stream, count, width):
     return np.unpackbits(packed, count=count * width).reshape(count, width) @ 2 ** np.arange(width)
 
 
+def _elias_fano(count, entries):
+    """The number of low bits, the length of the unary part, and whether that beats a mask."""
+    low = int(np.log2(entries / count))
+    unary = count + entries // 2**low
+    return low, unary, count * low + unary < entries
+
+
+def _pack_places(mask):
+    places = np.flatnonzero(mask)
+    low, unary, is_shorter = _elias_fano(len(places), len(mask))
+    if not is_shorter:
+        return _pack_bits(mask, 1)
+    highs = np.zeros(unary, int)
+    highs[(places >> low) + np.arange(len(places))] = 1
+    return _pack_bits(np.r_[highs, ((places[:, None] >> np.arange(low)) & 1).ravel()], 1)
+
+
+def _read_places(stream, count, entries):
+    low, unary, is_shorter = _elias_fano(count, entries)
+    if not is_shorter:
+        return _read_bits(stream, entries, 1) == 1
+    highs, lows = np.split(_read_bits(stream, unary + count * low, 1), [unary])
+    places = (np.flatnonzero(highs) - np.arange(count)) << low
+    return np.isin(np.arange(entries), places + lows.reshape(count, low) @ 2 ** np.arange(low))
+
+
 def pack(tensors, masks=None, bits=None):
     """Of flat float32 tensors."""
     message = b""
     if masks is not None:
-        mask = np.concatenate(masks)
-        width, places = (len(mask) - 1).bit_length(), np.flatnonzero(mask)
-        is_listed = len(places) * width < len(mask)
-        message += _pack_bits(places, width) if is_listed else _pack_bits(mask, 1)
+        message += _pack_places(np.concatenate(masks))
         tensors = [values[mask] for values, mask in zip(tensors, masks, strict=True)]
     for values in filter(len, tensors):
         if bits is None:
@@ -37,11 +60,7 @@ def unpack(message, sizes, fraction=None, bits=None):
     stream, entries = io.BytesIO(message), sum(sizes)
     mask = np.ones(entries, bool)
     if fraction is not None:
-        count, width = max(round(fraction * entries), 1), (entries - 1).bit_length()
-        if count * width < entries:
-            mask = np.isin(np.arange(entries), _read_bits(stream, count, width))
-        else:
-            mask = _read_bits(stream, entries, 1) == 1
+        mask = _read_places(stream, max(round(fraction * entries), 1), entries)
     values = []
     for count in filter(None, (part.sum() for part in np.split(mask, np.cumsum(sizes)[:-1]))):
         if bits is None:

@@ -14,7 +14,7 @@ class TopK(Rule):
     """Sends the largest `fraction` of the update's entries, over all tensors together.
 
     The rest is the client's state, and is added to its next update that holds those entries. The
-    places travel as packed indices or as a bit for each entry, whichever is shorter.
+    places travel in the Elias-Fano code or as a bit for each entry, whichever is shorter.
     """
 
     fraction: float = 0.01
@@ -46,12 +46,18 @@ class TopK(Rule):
         delta = [tf.where(mask, values, 0) for mask, values in zip(sent, owed, strict=True)]
         client.state = list(map(tf.subtract, owed, delta))
 
-        index_bits = tf.math.count_nonzero(tf.constant([2**n for n in range(63)]) < entries)
-        index_bytes = update.index_bytes + (tf.minimum(count * index_bits, entries) + 7) // 8
+        index_bytes = update.index_bytes + (_index_bits(count, entries) + 7) // 8
         sizes = [tf.math.count_nonzero(m) * d.dtype.size for m, d in zip(sent, delta, strict=True)]
         return update._replace(
             delta=delta, bytes=index_bytes + tf.add_n(sizes), sent=sent, index_bytes=index_bytes
         )
+
+
+def _index_bits(count: tf.Tensor, entries: tf.Tensor) -> tf.Tensor:
+    """Each place's low bits travel as they are, and the steps between the high parts in unary."""
+    spacing = entries // tf.maximum(count, 1)
+    low = tf.math.count_nonzero(tf.constant([2**n for n in range(1, 63)]) <= spacing)
+    return tf.minimum(count * (low + 1) + tf.bitwise.right_shift(entries, low), entries)
 
 
 def _largest(values: Weights, among: Weights, count: tf.Tensor) -> Weights:
