@@ -233,6 +233,7 @@ PRIVACY = tff_fl.Privacy(clip_norm=1, noise_multiplier=1, clients_per_round=5)
         ({"aggregator": Median(), "client_weighting": "examples"}, "can be forged"),
         ({"aggregator": Median(), "privacy": PRIVACY}, "epsilon would not hold"),
         ({"aggregator": Krum()}, "hold different parts"),
+        ({"aggregator": Krum(), "selection": "importance"}, "hold different parts"),
         ({"aggregator": Krum(), "keep": [0.5, 1.0], "selection": "static"}, "hold different parts"),
     ],
 )

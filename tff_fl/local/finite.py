@@ -13,7 +13,7 @@ def all_finite(values: Any) -> tf.Tensor:
 
 def norm_of(values: Any) -> tf.Tensor:
     halves = [tf.nn.l2_loss(tf.cast(value, tf.float32)) for value in tf.nest.flatten(values)]
-    return tf.sqrt(tf.add_n(halves or [tf.zeros([])])) * 2**0.5
+    return tf.sqrt(2 * tf.add_n(halves or [tf.zeros([])]))
 
 
 def has_no_nan(values: Any) -> tf.Tensor:

@@ -75,7 +75,7 @@ class Tiers(Holding):
         self.widths = dict(sorted(item for plan in self.plans for item in plan.widths.items()))
         sizes = [self.kept(tier) for tier in range(len(self.plans))]
         self.slices_differ = any(size != sizes[0] for size in sizes) or (
-            selection in ("random", "blocks") and sizes[0] != self.widths
+            selection in ("random", "importance", "blocks") and sizes[0] != self.widths
         )
 
     def tier(self, client_id: tf.Tensor) -> tf.Tensor:
