@@ -259,12 +259,7 @@ def test_a_run_needs_enough_clients_and_resumes_exactly(local, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("aggregator", "unmet"),
-    [(GeometricMedian(), []), (Median(), ["float64", "interface"])],
-    ids=str,
+    "aggregator", [Median(), TrimmedMean(0.25), Krum(0), GeometricMedian()], ids=repr
 )
-def test_the_contract_holds(aggregator, unmet):
-    """A token that only one client has is an outlier: a median does not move the table."""
-    options = OPTIONS | {"keep": {"hidden": 12}, "aggregator": aggregator}
-    build = functools.partial(tff_fl.build_submodel_fed_avg, **options)
-    tff_fl.testing.check_builder(build, skip=["learns", *unmet])
+def test_a_robust_aggregator_keeps_every_promise(aggregator):
+    tff_fl.testing.check_aggregator(aggregator)

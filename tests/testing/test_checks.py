@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 
 import tff_fl
 from tests.algorithms.problems import sgd
-from tff_fl.testing import check_builder, check_rule
+from tff_fl.testing import check_aggregator, check_builder, check_rule
 
 PROMISES = ["finite", "repeats", "dropped", "order", "resumes", "learns", "float64", "runtimes"]
 
@@ -85,6 +85,17 @@ def test_a_broken_rule_is_caught(rule, skip, message):
 @pytest.mark.slow
 def test_a_rule_need_not_keep_a_promise_that_it_skips():
     assert check_rule(Uphill(), skip=[*PROMISES[1:], "tiers", "keyed"]) is None
+
+
+class Shaky(tff_fl.RobustAggregator):
+    def combine(self, updates, held):
+        return tf.random.shuffle(tf.where(held, updates, 0))[0]
+
+
+@pytest.mark.slow
+def test_a_broken_aggregator_is_caught():
+    with pytest.raises(AssertionError, match="Shaky breaks the promise 'repeats' on FedAvg"):
+        check_aggregator(Shaky())
 
 
 @functools.cache
@@ -166,6 +177,7 @@ def test_a_broken_builder_is_caught(builder, promise, seen):
         (lambda: check_rule(Uphill(), skip="learns"), "give a list"),
         (lambda: check_rule(Uphill(), skip=["learn"]), "some of finite, .* keyed"),
         (lambda: check_rule(Uphill(), skip=["fed_avg", "tiers", "keyed"]), "nothing to check"),
+        (lambda: check_aggregator(Shaky), "pass an instance"),
         (lambda: check_builder(object()), "function that builds"),
         (lambda: check_builder(Wrapped, skip=["tiers"]), "some of finite, .* refuses"),
     ],

@@ -1,4 +1,4 @@
-"""Which promises a rule and a builder are held to, and what a failure says."""
+"""Which promises a rule, an aggregator and a builder are held to, and what a failure says."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import tensorflow_federated as tff
 
 from tff_fl import runtime
+from tff_fl.aggregators.robust import RobustAggregator
 from tff_fl.algorithms.fed_avg import build_fed_avg
 from tff_fl.algorithms.keyed import build_keyed_fed_avg
 from tff_fl.algorithms.submodel import build_submodel_fed_avg
 from tff_fl.rounds import Process, Rule
 from tff_fl.testing import promises
+from tff_fl.testing.crowd import Crowd
 from tff_fl.testing.problems import Features, Tokens
 from tff_fl.testing.trial import BrokenPromise, Trial
 
@@ -134,12 +136,39 @@ def check_rule(rule: Rule | Sequence[Rule], *, skip: Collection[str] = ()) -> No
             " in keyed training", build_keyed_fed_avg, Tokens(), layer="words", max_keys=4
         ),
     }
-    _require_known(skip, [*_OF_RULES, *trials])
-    chosen = [each for name, each in trials.items() if name not in skip]
-    if not chosen:
-        raise ValueError(f"skip leaves nothing to check. Keep one of {', '.join(trials)}.")
-    chosen[0].rebuilds = True
-    _hold(" + ".join(type(each).__name__ for each in rules), chosen, _OF_RULES, skip)
+    _hold(" + ".join(type(x).__name__ for x in rules), _chosen(trials, skip), _OF_RULES, skip)
+
+
+def check_aggregator(aggregator: RobustAggregator, *, skip: Collection[str] = ()) -> None:
+    """As `check_rule`, for a `RobustAggregator`, on "fed_avg" and on "tiers".
+
+    Each of the four clients takes part `fewest_clients` times. If the aggregator needs the same
+    slices, there is one tier, whose units roll.
+    """
+    if not isinstance(aggregator, RobustAggregator):
+        raise TypeError(f"aggregator is {aggregator!r}; pass an instance of a RobustAggregator.")
+    sgd = tff.learning.optimizers.build_sgdm(0.1)
+    shared = {"client_optimizer": sgd, "aggregator": aggregator, "client_weighting": "uniform"}
+
+    def trial(where: str, builder: Callable[..., Any], problem: Any, **options: Any) -> Trial:
+        def build(model_fn: Any, seed: int) -> Crowd:
+            process = builder(model_fn, seed=seed, **shared, **options)
+            return Crowd(process, aggregator.fewest_clients)
+
+        return Trial(where, build, problem, 1e-4, rebuilds=False)
+
+    is_one_size = aggregator.needs_same_slices
+    trials = {
+        "fed_avg": trial(" on FedAvg", build_fed_avg, Features()),
+        "tiers": trial(
+            " on tiers with BatchNorm",
+            build_submodel_fed_avg,
+            Features(normalised=True),
+            keep=0.5 if is_one_size else [1.0, 0.5],
+            selection="rolling" if is_one_size else "random",
+        ),
+    }
+    _hold(type(aggregator).__name__, _chosen(trials, skip), _OF_RULES, skip)
 
 
 def check_builder(builder: Callable[..., Process], *, skip: Collection[str] = ()) -> None:
@@ -161,6 +190,15 @@ def check_builder(builder: Callable[..., Process], *, skip: Collection[str] = ()
     _require_known(skip, list(_OF_BUILDERS))
     name = getattr(getattr(builder, "func", builder), "__name__", "The builder")
     _hold(name, [Trial("", builder, Tokens((3, 7, 20, 21)), 1e-5)], _OF_BUILDERS, skip)
+
+
+def _chosen(trials: Mapping[str, Trial], skip: Collection[str]) -> list[Trial]:
+    _require_known(skip, [*_OF_RULES, *trials])
+    chosen = [each for name, each in trials.items() if name not in skip]
+    if not chosen:
+        raise ValueError(f"skip leaves nothing to check. Keep one of {', '.join(trials)}.")
+    chosen[0].rebuilds = True
+    return chosen
 
 
 def _require_known(skip: Collection[str], names: list[str]) -> None:
