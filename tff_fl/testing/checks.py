@@ -97,6 +97,8 @@ _OF_BUILDERS = _OF_RULES | {
         "training the model by other means than build_client_update",
     ),
 }
+_ON_FED_AVG = " on FedAvg", build_fed_avg, Features()
+_ON_TIERS = " on tiers with BatchNorm", build_submodel_fed_avg, Features(normalised=True)
 
 
 def check_rule(rule: Rule | Sequence[Rule], *, skip: Collection[str] = ()) -> None:
@@ -125,13 +127,8 @@ def check_rule(rule: Rule | Sequence[Rule], *, skip: Collection[str] = ()) -> No
         return Trial(where, functools.partial(build, **options), problem, 1e-4, rebuilds=False)
 
     trials = {
-        "fed_avg": trial(" on FedAvg", build_fed_avg, Features()),
-        "tiers": trial(
-            " on tiers with BatchNorm",
-            build_submodel_fed_avg,
-            Features(normalised=True),
-            keep=[1.0, 0.5],
-        ),
+        "fed_avg": trial(*_ON_FED_AVG),
+        "tiers": trial(*_ON_TIERS, keep=[1.0, 0.5]),
         "keyed": trial(
             " in keyed training", build_keyed_fed_avg, Tokens(), layer="words", max_keys=4
         ),
@@ -157,16 +154,10 @@ def check_aggregator(aggregator: RobustAggregator, *, skip: Collection[str] = ()
 
         return Trial(where, build, problem, 1e-4, rebuilds=False)
 
-    is_one_size = aggregator.needs_same_slices
+    keep, selection = (0.5, "rolling") if aggregator.needs_same_slices else ([1.0, 0.5], "random")
     trials = {
-        "fed_avg": trial(" on FedAvg", build_fed_avg, Features()),
-        "tiers": trial(
-            " on tiers with BatchNorm",
-            build_submodel_fed_avg,
-            Features(normalised=True),
-            keep=0.5 if is_one_size else [1.0, 0.5],
-            selection="rolling" if is_one_size else "random",
-        ),
+        "fed_avg": trial(*_ON_FED_AVG),
+        "tiers": trial(*_ON_TIERS, keep=keep, selection=selection),
     }
     _hold(type(aggregator).__name__, _chosen(trials, skip), _OF_RULES, skip)
 
