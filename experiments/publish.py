@@ -27,6 +27,9 @@ from .reports.recorded import BYTES, Run, find_runs
 
 ROOT = Path(__file__).parents[1]
 _OF_ONE_MACHINE = ("data", "output_dir", "ray_address", "ray_gpus_per_task")
+_DIVERGED = "diverged_"
+_BY_CLIENT = "by_client.json"
+_OVER_CLIENTS = {"Mean over clients": "mean_accuracy", "Worst tenth": "worst_tenth_accuracy"}
 
 
 def collect(path: Path, results: Path) -> None:
@@ -36,13 +39,19 @@ def collect(path: Path, results: Path) -> None:
         (results / path.name).mkdir(exist_ok=True)
         durable.write_text(results / path.name / "sweep.csv", text)
         return
+    known = [each for baseline in all_baselines() for each in (baseline, *baseline.variants)]
     for run in find_runs([path]):
-        baseline = min(all_baselines(), key=lambda each: len(each.differences(run)))
+        baseline = min(known, key=lambda each: len(each.differences(run)))
         if differences := baseline.differences(run):
             raise ValueError(
                 f"{run.folder} is not the run of a baseline. The nearest is {baseline.name}, but "
                 f"{'; '.join(differences)}."
             )
+        folder = results / baseline.folder / f"seed_{run.flags['seed']}"
+        if number := _round_of_divergence(run):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            durable.write_text(folder.with_name(f"{_DIVERGED}{folder.name}.txt"), f"{number}\n")
+            continue
         if not 0 < run.rounds <= baseline.total_rounds:
             raise ValueError(
                 f"{run.folder} was evaluated up to round {run.rounds}, and {baseline.name} has "
@@ -56,8 +65,14 @@ def collect(path: Path, results: Path) -> None:
                 f"The figure of {baseline.name} depends on how often it is evaluated, and "
                 f"{run.folder} has another interval. Run it with --rounds_per_eval={interval}."
             )
-        _store(run, results / baseline.name / f"seed_{run.flags['seed']}")
+        _store(run, folder)
         print(f"{run.folder}: {baseline.name}, {run.rounds} rounds.")
+
+
+def _round_of_divergence(run: Run) -> int | None:
+    """The last round of a run that ended early, with no client able to train."""
+    *_, last = csv.DictReader((run.folder / "metrics.csv").read_text("utf-8-sig").splitlines())
+    return int(last["round"]) if not run.finished and last.get("train_examples") == "0" else None
 
 
 def _store(run: Run, folder: Path) -> None:
@@ -73,13 +88,20 @@ def _store(run: Run, folder: Path) -> None:
     record = json.loads((run.folder / "run.json").read_bytes())
     record = {name: record[name] for name in ("tff_fl_format", "data set")}
     durable.write_text(folder / "run.json", json.dumps(record, indent=1) + "\n")
+    if "test_by_client" in run.flags:
+        spreads = json.loads((run.folder / "summary.json").read_bytes())["by_client"]
+        spread = spreads.get("test_personal", spreads["test"])
+        durable.write_text(folder / _BY_CLIENT, json.dumps(spread, indent=1) + "\n")
 
 
 class Outcome:
     """What the results folder holds for one baseline."""
 
     def __init__(self, baseline: Baseline, results: Path) -> None:
-        self.baseline, self._folder = baseline, results / baseline.name
+        self.baseline, self._folder = baseline, results / baseline.folder
+        self._variants = (
+            [] if baseline.variant else [Outcome(v, results) for v in baseline.variants]
+        )
         seeds = sorted(self._folder.glob("seed_*"))
         runs = find_runs(seeds)
         for run in runs:
@@ -104,9 +126,12 @@ class Outcome:
 
     def row(self) -> dict[str, str]:
         experiment, total = self.experiment, self.baseline.total_rounds
-        counts_rounds = experiment.target is not None
+        counts_rounds = experiment.target is not None and "Last rounds" not in self.baseline.facts
         row = {"Flag file": as_code(self.baseline.name), "Rounds run": "not run", "Seeds": ""}
-        row |= {"Rounds to target": "", "Accuracy": "", "A client's model": ""}
+        row |= {"Rounds to target": "", "Accuracy": self._result()}
+        row |= {each.baseline.variant: each._result_or_status() for each in self._variants}
+        row |= {title: self._over_clients(name) for title, name in _OVER_CLIENTS.items()}
+        row |= {"A client's model": ""}
         row |= {"Paper": self.baseline.facts.get("Published", ""), "Goal": self._verdict()}
         if not self.rounds:
             return row | {"Bytes down": "", "Bytes up": ""}
@@ -114,13 +139,29 @@ class Outcome:
             "Rounds run": f"{self.rounds:,}" + (f" of {total:,}" if self.rounds < total else ""),
             "Seeds": str(len(experiment.runs)),
             "Rounds to target": experiment.time_to_target(),
-            "Accuracy": "" if counts_rounds and self._reached else experiment.result(),
+            "Accuracy": "" if counts_rounds and self._reached else row["Accuracy"],
             "A client's model": ", ".join(
                 dataclasses.replace(experiment, metric=column).result()
                 for column in experiment.runs[0].evaluations.filter(regex="^test_accuracy_keep_")
             ),
             **experiment.bytes_moved(),
         }
+
+    def _result_or_status(self) -> str:
+        is_cut_short = 0 < self.rounds < self.baseline.total_rounds
+        return self.status() if is_cut_short else self._result() or self.status()
+
+    def _result(self) -> str:
+        figures = [self.experiment.result()] if self.rounds else []
+        if lost := len(list(self._folder.glob(f"{_DIVERGED}*"))):
+            figures.insert(0, f"{lost} of {lost + len(self.experiment.runs)} seeds diverged")
+        return "; the rest ".join(figures)
+
+    def _over_clients(self, name: str) -> str:
+        files = sorted(self._folder.glob(f"seed_*/{_BY_CLIENT}"))
+        figures = [100 * json.loads(file.read_bytes())[name] for file in files]
+        spread = f" ± {statistics.stdev(figures):.2f}" if len(figures) > 1 else ""
+        return f"{statistics.mean(figures):.2f}{spread}%" if figures else ""
 
     def _verdict(self) -> str:
         if not (goal := self.baseline.facts.get("Goal", "")):
@@ -146,7 +187,7 @@ class Outcome:
         tried = []
         for row in csv.DictReader((self._folder / "sweep.csv").read_text().splitlines()):
             flags = list(row)[: list(row).index("seeds")]
-            score = row["validation_accuracy"]
+            score = row.get("validation_accuracy_personal", row.get("validation_accuracy"))
             text = " and ".join(f"{float(row[flag]):g}" for flag in flags)
             text += f": {float(score):.1%}" if score else ": diverged"
             tried.append(f"**{text}**" if row["chosen"] == "yes" else text)

@@ -24,6 +24,7 @@ class Baseline:
     Target: The accuracy to which rounds are counted.
     Last rounds: The rounds over which the accuracy is averaged.
     Table: Where the results page lists it, if not under the first word of its name.
+    With ...: Further flags for a variant, which gets a column: `# With flipped signs: --rule=...`.
     Status: How far it was run; `publish` writes that.
     """
 
@@ -31,6 +32,7 @@ class Baseline:
     facts: dict[str, str]
     given: frozenset[str]
     flags: dict[str, str]  # With the defaults, as its run.flags would have them.
+    variant: str = ""  # The name of the fact whose flags are added.
 
     @property
     def name(self) -> str:
@@ -43,6 +45,15 @@ class Baseline:
     @property
     def total_rounds(self) -> int:
         return int(self.flags["total_rounds"])
+
+    @property
+    def folder(self) -> Path:
+        """Among the results."""
+        return Path(self.name, self.variant.lower().replace(" ", "_"))
+
+    @functools.cached_property
+    def variants(self) -> list["Baseline"]:
+        return [read_baseline(self.path, name) for name in self.facts if name.startswith("With ")]
 
     def differences(self, run: Run) -> list[str]:
         """Why `run` is not this experiment, if it is not."""
@@ -64,17 +75,20 @@ def all_baselines() -> list[Baseline]:
     return [read_baseline(path) for path in sorted(BASELINES.glob("*.flags"), key=numbers_in_order)]
 
 
-def read_baseline(path: Path) -> Baseline:
+def read_baseline(path: Path, variant: str = "") -> Baseline:
     text = path.read_text("utf-8")
     facts = dict(re.findall(r"^# ([A-Z][a-z ]+): (.*)$", text, re.MULTILINE))
-    options = Options(emnist.GROUPS, [f"--flagfile={path}"])
+    added = facts[variant].split() if variant else []
+    options = Options(emnist.GROUPS, [f"--flagfile={path}", *added])
     trainer.Trainer(options, "emnist")
     options.take("partition", "natural")
     shrinking.read_shrinking(options)
     for name in "model", "num_clients", "validation_fraction", "only_digits", "background":
         options.take(name)
+    options.take_given(options.flags[name] for name in ("dirichlet_alpha", "test_by_client"))
     options.refuse_unused()
-    return Baseline(path, facts, frozenset(as_written(text)), as_written(options.as_flag_file()))
+    given = frozenset(as_written("\n".join([text, *added])))
+    return Baseline(path, facts, given, as_written(options.as_flag_file()), variant)
 
 
 def baseline_of(run: Run) -> Baseline | None:

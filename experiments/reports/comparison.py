@@ -20,6 +20,7 @@ from .recorded import BYTES, Run
 from .repeats import is_repeat
 
 _bytes = EngFormatter(unit="B", places=1)
+_PERSONAL = "test_accuracy_personal"
 _LINES = ("-", "--", ":", "-.")
 
 
@@ -38,7 +39,9 @@ class Experiment:
     def as_published(cls, baseline: Baseline, runs: Sequence[Run]) -> "Experiment":
         facts = baseline.facts
         target = float(facts["Target"]) if "Target" in facts else None
-        return cls(baseline.name, runs, "test_accuracy", int(facts.get("Last rounds", 1)), target)
+        is_personal = any(_PERSONAL in run.evaluations for run in runs)
+        metric = _PERSONAL if is_personal else "test_accuracy"
+        return cls(baseline.name, runs, metric, int(facts.get("Last rounds", 1)), target)
 
     def finals(self) -> list[float]:
         return [run.final(self.metric, self.last_rounds) for run in self.runs]

@@ -43,6 +43,13 @@ for units, block in {10: (23, 50), 50: (66, 66)}.items():
     RELATIVE_SIZE[f"small_2nn_{units}"] = two_nn_size(units, 200)
     for name in "best", "reshaped":
         RELATIVE_SIZE[f"{name}_2nn_{units}"] = two_nn_size(*block)
+for name in BASELINES:
+    if name.startswith(("compression", "robust")):
+        RELATIVE_SIZE[name] = RELATIVE_SIZE["tiers_smallest" if "krum" in name else "tiers_static"]
+    elif name.startswith("private") and not name.endswith("fed_avg"):
+        RELATIVE_SIZE[name] = two_nn_size(100, 100)
+RELATIVE_SIZE |= {"drift_scaffold": 2, "personal_local_head": 1 - 201 * 62 / PARAMETERS["2nn"]}
+RELATIVE_SIZE["personal_alone"] = 0
 RELATIVE_SIZE["best_cnn"] = RELATIVE_SIZE["small_cnn"] = (
     26 * 8 + 201 * 16 + 785 * 128 + 129 * 62
 ) / PARAMETERS["cnn"]
@@ -69,23 +76,28 @@ def test_a_baseline_trains_for_two_rounds(name, small_data, tmp_path, local):
     """The binary's own steps, less its evaluation and saving, which would take most of the time."""
     options = Options(emnist.GROUPS, [f"--flagfile={name}.flags"])
     reader = {flag: options.take(flag) for flag in ("partition", "num_clients", "background")}
+    reader["num_clients"] = reader["num_clients"] and min(reader["num_clients"], 100)
+    clients = 23 if name == "robust_krum" else COHORT
     data, model = tff_fl.data.load(small_data, **reader), options.take("model")
     factory = getattr(tff_fl.models, model.replace("2nn", "two_nn"))
     build = read_shrinking(options)(lambda: factory(data.input_shape, data.num_classes))
     model_fn = classifier_fn(build, data, Measures(options))
     algorithm = Algorithm(options, read_builder(options, ALGORITHMS))
-    process = algorithm.build(model_fn, len(data.train), COHORT)
+    process = algorithm.build(model_fn, len(data.train), clients)
     batch = options.take("client_batch_size")
-    cohort = [tff_fl.Client(id, data.train.dataset(id, batch)) for id in range(COHORT)]
+    cohort = [tff_fl.Client(id, data.train.dataset(id, batch)) for id in range(clients)]
 
     state = process.initialize()
     for _ in range(2):
-        before = process.get_model_weights(state).trainable[-1]
+        before = process.get_model_weights(state).trainable
         state, metrics = process.next(state, cohort)
         after = process.get_model_weights(state).trainable
-        assert all(np.isfinite(weight).all() for weight in after) and (after[-1] != before).any()
+        assert all(np.isfinite(weight).all() for weight in after)
+        moved = [(new != old).any() for new, old in zip(after, before, strict=True)]
+        assert moved[-1] == (name not in ("personal_alone", "personal_local_head"))
+        assert any(moved) == (name != "personal_alone")
         assert metrics["clients_dropped"] == 0
-    size = metrics["bytes_down"] / COHORT / 4 / PARAMETERS[model]
+    size = metrics["bytes_down"] / clients / 4 / PARAMETERS[model]
     assert size == pytest.approx(RELATIVE_SIZE.get(name, 1), abs=0.006)
 
 
@@ -176,6 +188,24 @@ def test_collecting_keeps_the_bytes_and_drops_paths_and_seconds(tmp_path):
     assert (row["Accuracy"], row["Bytes down"], row["Bytes up"]) == ("50.00%", "2.0 MB", "1.0 MB")
     stored = "".join(path.read_text() for path in tmp_path.glob("results/*/*/*"))
     assert "/" not in stored and "seconds" not in stored
+
+
+def test_a_variant_is_collected_into_a_column_of_its_own(tmp_path):
+    baseline = BASELINES["robust_krum"]
+    for at, each in enumerate([baseline, *baseline.variants[:2]], 1):
+        run = write_run(tmp_path / f"{at}", [at / 10], flags=each.flags, every=60, examples=60_000)
+        publish.collect(run, tmp_path / "results")
+    row = publish.Outcome(baseline, tmp_path / "results").row()
+    columns = ["Accuracy", "With flipped labels", "With flipped signs", "With forged means"]
+    assert [row[name] for name in columns] == ["10.00%", "20.00%", "30.00%", "not run"]
+
+    flags = baseline.variants[1].flags | {"seed": 1}
+    run = write_run(tmp_path / "lost", [], flags=flags, total=60, examples=60_000)
+    header = "round,train_examples,test_loss,bytes_down,bytes_up"
+    (run / "metrics.csv").write_text(f"{header}\n1,50,,8,8\n2,0,,8,8\n")
+    publish.collect(run, tmp_path / "results")
+    row = publish.Outcome(baseline, tmp_path / "results").row()
+    assert row["With flipped signs"] == "1 of 2 seeds diverged; the rest 30.00%"
 
 
 def test_collecting_refuses_another_recipe_and_keeps_the_longer_run(tmp_path):
