@@ -49,8 +49,13 @@ def test_a_builder_keeps_every_promise(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "chain", [CHAIN, ATTACKED, PERSONAL], ids=["compressed", "attacked", "personal"]
-)
+@pytest.mark.parametrize("chain", [CHAIN, ATTACKED], ids=["compressed", "attacked"])
 def test_the_built_in_rules_keep_every_promise(chain):
     tff_fl.testing.check_rule(chain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("skip", [["keyed"], ["fed_avg", "tiers", "learns"]], ids=["dense", "keys"])
+def test_the_personal_rules_keep_every_promise_of_a_partly_local_model(skip):
+    """`learns` tests the server's model. Its hidden layer is untrained, and no token is shared."""
+    tff_fl.testing.check_rule(PERSONAL, skip=skip)
