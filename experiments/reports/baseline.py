@@ -67,14 +67,18 @@ class Baseline:
         return found
 
 
-@functools.cache
 def all_baselines() -> list[Baseline]:
+    return list(map(read_baseline, _flag_files()))
+
+
+def _flag_files() -> list[Path]:
     def numbers_in_order(path: Path) -> list[str]:
         return [part.zfill(9) for part in re.split(r"(\d+)", path.stem)]
 
-    return [read_baseline(path) for path in sorted(BASELINES.glob("*.flags"), key=numbers_in_order)]
+    return sorted(BASELINES.glob("*.flags"), key=numbers_in_order)
 
 
+@functools.cache
 def read_baseline(path: Path, variant: str = "") -> Baseline:
     text = path.read_text("utf-8")
     facts = dict(re.findall(r"^# ([A-Z][a-z ]+): (.*)$", text, re.MULTILINE))
@@ -92,4 +96,7 @@ def read_baseline(path: Path, variant: str = "") -> Baseline:
 
 
 def baseline_of(run: Run) -> Baseline | None:
-    return next((each for each in all_baselines() if not each.differences(run)), None)
+    """Reading a file that has a rule starts TensorFlow, so those that cannot fit are not read."""
+    flags = {*run.flags, *INCIDENTAL}
+    paths = [p for p in _flag_files() if as_written(p.read_text("utf-8")).keys() <= flags]
+    return next((each for each in map(read_baseline, paths) if not each.differences(run)), None)
