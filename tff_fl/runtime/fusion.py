@@ -13,9 +13,6 @@ from tff_fl.runtime.function_defs import add_node, call_attributes, new_function
 from tff_fl.runtime.graph import Graph
 from tff_fl.runtime.steps import CallGraph, Fold, Function, Slots, Step
 
-# Within one graph only data orders the ops, and these can pass it by another way.
-_OUTSIDE_EFFECTS = (b"PyFunc", b"WriteFile", b"SaveV2", b"SaveDataset", b"DatasetToTFRecord")
-
 
 class _Wiring(NamedTuple):
     parts: list[tuple[Any, Slots, Slots]]  # Each a computation, its inputs and its outputs.
@@ -72,7 +69,7 @@ def _may_join(step: Step) -> TypeGuard[CallGraph]:
     if not isinstance(step, CallGraph):
         return False
     serialized = step.graph.source.graph_def.value
-    return not any(op in serialized for op in _OUTSIDE_EFFECTS)
+    return not graph_import.has_outside_effects(serialized)
 
 
 def _may_go_on(step: Step) -> bool:

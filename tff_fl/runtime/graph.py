@@ -17,27 +17,41 @@ from tff_fl.runtime.cancellation import Cancellation
 class Graph:
     """Maps flat tensors to flat tensors. It keeps no state, so all threads share one."""
 
-    def __init__(self, write: Callable[[Any, str], list[Any]], source: Any) -> None:
-        """`write(source, name)` gives `FunctionDef`s, as `graph_import.to_functions` does."""
-        self._write, self.source = write, source
+    def __init__(
+        self, write: Callable[[Any, str], list[Any]], source: Any, plain: bool = False
+    ) -> None:
+        """`write(source, name)` gives `FunctionDef`s, as `graph_import.to_functions` does.
+
+        A `plain` graph always runs on TensorFlow's usual executor.
+        """
+        self._write, self.source, self._is_plain = write, source, plain
         self._name = f"tff_fl_{uuid.uuid4().hex}"
         self._lock = threading.Lock()
         self._loaded = False
         self._constants: list[tf.Tensor] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Graph, (self._write, self.source)
+        return Graph, (self._write, self.source, self._is_plain)
 
     def __call__(self, inputs: list[tf.Tensor], cancellation: Cancellation) -> list[tf.Tensor]:
         if not self._loaded:
             self._load(inputs)
         if self._constants is not None:
             return list(self._constants)
-        with one_thread.reserved(self._threads):
-            outputs = self._call(inputs, cancellation)
+        try:
+            with one_thread.reserved(self._threads):
+                outputs = self._call(inputs, cancellation)
+        except tf.errors.InvalidArgumentError:
+            if self._threads and self._may_repeat():  # Only the usual executor names the failed op.
+                Graph(self._write, self.source, plain=True)(inputs, Cancellation())
+            raise
         if self._is_constant:
             self._constants = list(outputs)
         return outputs
+
+    def _may_repeat(self) -> bool:
+        functions = self._write(self.source, self._name)
+        return not any(graph_import.has_outside_effects(f.SerializeToString()) for f in functions)
 
     def _call(self, inputs: list[tf.Tensor], cancellation: Cancellation) -> list[tf.Tensor]:
         tokens = [tf.constant(uuid.uuid4().hex) for _ in range(self._inputs - len(inputs))]
@@ -54,7 +68,8 @@ class Graph:
             self._inputs = len(main.signature.input_arg)
             self._outputs = len(main.signature.output_arg)
             self._is_constant = graph_import.is_constant(main)
-            self._threads = one_thread.prepare(functions) if self._inputs else 0
+            suits = self._inputs and not self._is_plain
+            self._threads = one_thread.prepare(functions) if suits else 0
             # Optimizing a graph without inputs only makes copies of its constants: initial weights.
             self._attributes = private_api.function_attributes(self._inputs > 0, self._threads > 0)
             for function in functions:

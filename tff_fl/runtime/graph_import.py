@@ -19,6 +19,8 @@ _ANONYMOUS_TWINS = {
 _SAFE_TO_SHARE = ("MutexV2", "SummaryWriter")
 # These pair the CPU and GPU forms of a Keras RNN by name.
 _NAMING_ATTRIBUTES = ("api_implements", "backward_function_name", "forward_function_name")
+# Within one graph only data orders the ops, and these can pass it by another way.
+_OUTSIDE_EFFECTS = (b"PyFunc", b"WriteFile", b"SaveV2", b"SaveDataset", b"DatasetToTFRecord")
 
 
 def to_functions(computation: Any, name: str) -> list[Any]:
@@ -65,6 +67,10 @@ def unwrapped_positions(computation: Any) -> list[int] | None:
         if source(node.input[0])[0].op != "Placeholder":
             return None
     return [position for _, position in sources]
+
+
+def has_outside_effects(serialized: bytes) -> bool:
+    return any(op in serialized for op in _OUTSIDE_EFFECTS)
 
 
 def is_constant(main: Any) -> bool:
