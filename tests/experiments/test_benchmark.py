@@ -87,7 +87,7 @@ def test_another_checkout_runs_its_own_code_and_no_contender_is_left(tmp_path, c
     assert (row["Clients"], row["Rounds"]) == ("20", "2")
     ours, other = (int(row[name].replace(",", "")) for name in ("Peak (MB)", "Other's peak (MB)"))
     assert ours > 100 and 400 < other - ours < 600
-    assert psutil.Process().children() == known
+    assert set(psutil.Process().children()) <= set(known)
 
 
 def test_code_from_outside_the_checkout_is_refused(tmp_path):
@@ -111,7 +111,7 @@ def test_a_failing_peer_is_named_with_its_cause_and_ends_the_others():
     failing = Peer("mine", [sys.executable, "-c", "print(flush=True); 1 / 0"])
     with pytest.raises(RuntimeError, match="The peer mine ended early: ZeroDivisionError"):
         race.race([failing, stuck], 1)
-    assert psutil.Process().children() == known
+    assert set(psutil.Process().children()) <= set(known)
 
 
 @pytest.mark.slow
