@@ -152,6 +152,22 @@ def variables_made_eagerly() -> contextlib.AbstractContextManager[None]:
     return tf.variable_creator_scope(outside)
 
 
+@contextlib.contextmanager
+def variables_unwatched() -> Iterator[None]:
+    """For a trial within a trace, which could not be called once the trial's variables were freed.
+
+    A trace notes every variable that is used while it lasts, even in `tf.init_scope`.
+    """
+    graph, known = tf.compat.v1.get_default_graph(), []
+    while hasattr(graph, "_watched_variables"):
+        known.append((graph._watched_variables, list(graph._watched_variables)))
+        graph = graph.outer_graph
+    yield
+    for watched, before in known:
+        watched.clear()
+        watched.update(before)
+
+
 def value_behind(handle: tf.Tensor) -> np.ndarray | None:
     """The value of a variable that a function has captured. None for any other resource."""
     known = handle._handle_data

@@ -37,5 +37,5 @@ def takes_flat_labels(make: Callable[[], Callable[..., Any]], labels: Any, outpu
         shapes = (tensor.shape for op in graph.get_operations() for tensor in op.outputs)
         return max(shape.as_list().count(_TELLTALE_SIZE) for shape in shapes if shape.rank)
 
-    with tf.init_scope(), private_api.variables_made_eagerly():
+    with private_api.variables_unwatched(), tf.init_scope(), private_api.variables_made_eagerly():
         return batch_axes(_TELLTALE_SIZE) < batch_axes(_TELLTALE_SIZE, 1)
