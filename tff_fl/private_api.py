@@ -1,8 +1,8 @@
 """Every private TFF, Keras and TensorFlow name that tff_fl uses, each with its reason.
 
 A port to other versions of those libraries starts here. `slicing`, which must not import TFF, also
-knows some Keras internals: in `recipes.py`, `names.py`, `rebuild.py`, `rescaling.py` and
-`rules/operations.py`.
+knows some Keras internals: in `recipes.py`, `names.py`, `rebuild.py`, `rescaling.py`,
+`rules/applications.py` and `rules/operations.py`.
 AutoGraph's are in `autograph.py`, as are a few in `eager.py`. Two subclasses, in `deferred.py` and
 `bound.py`, know those of their bases.
 """

@@ -2,6 +2,8 @@
 
 import numpy as np
 import tensorflow as tf
+from keras.src.applications.convnext import LayerScale, StochasticDepth
+from keras.src.applications.inception_resnet_v2 import CustomScaleLayer
 
 from tests.slicing.proof import L, graph, stack
 
@@ -93,6 +95,38 @@ def with_added_loss():
     model = tf.keras.Model(x, L.Dense(2)(code))
     model.add_loss(tf.reduce_mean(tf.square(code)))
     return model
+
+
+def gated(x, axis=-1):
+    value, gate = tf.split(x, 2, axis)
+    return value * tf.sigmoid(gate)
+
+
+def image_functions(x):
+    x = tf.image.resize(x, (6, 6), "bicubic", antialias=True)
+    x = tf.compat.v1.image.resize(tf.image.resize_with_crop_or_pad(x, 7, 5), (6, 5))
+    x = tf.image.pad_to_bounding_box(tf.image.crop_to_bounding_box(x, 1, 0, 4, 4), 1, 0, 6, 5)
+    x = tf.image.flip_up_down(tf.image.flip_left_right(tf.image.transpose(tf.image.rot90(x))))
+    x = tf.image.resize_with_pad(tf.image.central_crop(x, 0.7), 4, 5)
+    x = tf.compat.v1.image.resize_nearest_neighbor(x, (5, 5))
+    return tf.compat.v1.image.resize_bilinear(x, (3, 3))
+
+
+def image_layers():
+    return [
+        *(L.RandomHeight(0.2), L.RandomWidth(0.2), L.Resizing(7, 6, crop_to_aspect_ratio=True)),
+        *(L.RandomFlip(), L.RandomRotation(0.2), L.RandomZoom(0.2), L.RandomTranslation(0.2, 0.2)),
+        *(L.RandomContrast(0.2), L.RandomBrightness(0.2), L.RandomCrop(5, 5), L.CenterCrop(3, 4)),
+    ]
+
+
+def einsum(equation, shape, bias_axes=None, name="b"):
+    return L.EinsumDense(equation, shape, "tanh", bias_axes, name=name)
+
+
+def conv_lstm_states(x):
+    _, h, c = L.ConvLSTM1D(6, 2, return_state=True, name="b")(dense()(x))
+    return head(L.ConvLSTM1D(6, 2)(x, initial_state=[h, c]))
 
 
 IMAGE, VOLUME = (5, 4, 3), (3, 4, 3, 2)
@@ -257,6 +291,70 @@ CASES = {
     ),
     "nested_dicts": (nested_dict_inputs, {"a": 3, "b": 2, "c": 2}),
     "added_loss": (with_added_loss, A),
+    "virtual_batches": (between(lambda: [L.BatchNormalization(virtual_batch_size=3)]), A),
+    "virtual_batches_on_two_axes": (
+        between(lambda: [L.BatchNormalization([1, 3], virtual_batch_size=3)], IMAGE),
+        A,
+    ),
+    "layer_scale": (
+        between(lambda: [LayerScale(0.1, 6), LayerScale(0.1, 1), StochasticDepth(0.1)]),
+        A,
+    ),
+    "scaled_sum": (joining(lambda a, b: CustomScaleLayer(0.2)([a, b])), A),
+    "image_layers": (between(image_layers, IMAGE), A),
+    "image_functions": (after(image_functions, IMAGE), A),
+    "pad": (after(lambda x: tf.pad(x, [[0, 0], [2, 1], [0, 0]], "REFLECT")), A),
+    "depth_to_space": (
+        lambda: graph(lambda x: head(tf.nn.depth_to_space(dense(24)(x), 2)), IMAGE),
+        A,
+    ),
+    "space_to_depth": (after(lambda x: tf.nn.space_to_depth(x, 2), (4, 2, 3)), A),
+    "patches": (
+        after(lambda x: tf.image.extract_patches(x, [1, 2, 3, 1], [1] * 4, [1] * 4, "SAME"), IMAGE),
+        A,
+    ),
+    "gated_halves": (lambda: graph(lambda x: head(gated(dense(12)(x))), (5, 3)), A),
+    "swapped_thirds": (after(lambda x: tf.concat(tf.split(x, 3, axis=2)[::-1], -1)), {"a": 1}),
+    "split_at_the_seams": (joining(lambda a, b: gated(tf.concat([a, b], -1))), A),
+    "split_in_time": (after(lambda x: gated(tf.split(x, [1, -1], 1)[1], 1)), A),
+    "stack": (joining(lambda a, b: tf.stack([tf.unstack(a, axis=1)[2], b[:, 0]], -1)), A),
+    "einsum": (between(lambda: [einsum("abc,cd->abd", (None, 6), "d")]), AB),
+    "einsum_heads": (
+        between(
+            lambda: [
+                einsum("abc,cde->abde", (5, 2, 6), "de"),
+                einsum("abde,fed->afb", (4, 5), "f", "c"),
+            ]
+        ),
+        {**AB, "c": 2},
+    ),
+    "einsum_per_unit": (between(lambda: [einsum("abc,cb->ac", 6, "c")]), A),
+    "einsum_after_dots": (between(lambda: [einsum("...c,cd->...d", 6, "d")], IMAGE), AB),
+    "einsum_before_dots": (
+        between(lambda: [L.Permute((3, 1, 2)), einsum("ac...,cd->ad...", 6, "d")], IMAGE),
+        AB,
+    ),
+    "einsum_as_output": (
+        lambda: stack((5, 3), dense(), L.EinsumDense("abc,bcd->ad", 2, bias_axes="d")),
+        A,
+    ),
+    "conv_lstm1d_states": (lambda: graph(conv_lstm_states, (2, 4, 3)), AB),
+    "conv_lstm2d": (
+        between(lambda: [L.ConvLSTM2D(6, 2, return_sequences=True, name="b")], VOLUME),
+        AB,
+    ),
+    "conv_lstm3d": (
+        between(lambda: [L.ConvLSTM3D(6, 2, use_bias=False, name="b")], (2, *VOLUME)),
+        AB,
+    ),
+    "conv_lstm_channels_first": (
+        between(lambda: [L.Permute((1, 4, 2, 3)), L.ConvLSTM2D(6, 2, name="b", **FIRST)], VOLUME),
+        AB,
+    ),
+    "bidirectional_conv_lstm": (
+        between(lambda: [L.Bidirectional(L.ConvLSTM1D(6, 2), name="b")], (2, 4, 3)),
+        AB,
+    ),
 }
 
 
@@ -303,6 +401,18 @@ WHOLE = {
     "uneven_concatenations": (
         after(lambda x: tf.concat([x, L.Dense(2)(x)], -1) + tf.concat([L.Dense(2)(x), x], -1)),
         "ties",
+    ),
+    "split_by_sizes": (after(lambda x: tf.split(x, [2, 4], -1)[1]), "split.*by sizes"),
+    "split_across_a_seam": (
+        after(lambda x: gated(tf.concat([x, L.Dense(2)(x)], -1))),
+        "split.*ties",
+    ),
+    "padded_units": (after(lambda x: tf.pad(x, [[0, 0], [0, 0], [1, 1]])), "pads"),
+    "resized_units": (after(lambda x: tf.image.resize(x[..., None], (4, 4))), "resize.*space"),
+    "einsum_without_a_kernel_axis": (between(lambda: [einsum("abc,bd->ad", 4)]), "reduces"),
+    "einsum_over_two_cut_axes": (
+        between(lambda: [L.Permute((2, 1)), dense(name="c"), einsum("abc,bcd->ad", 4)]),
+        "another cut axis",
     ),
     "mask_per_head": (lambda: graph(mask_per_head, (5, 3)), "attention_mask"),
 }

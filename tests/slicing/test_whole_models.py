@@ -3,6 +3,7 @@ import pytest
 import tensorflow as tf
 
 from tests.slicing.proof import L, assert_exact_cut
+from tff_fl.slicing import plan_submodel
 
 
 @pytest.mark.slow
@@ -19,6 +20,22 @@ def test_keras_applications(name, groups):
         weights=None, input_shape=(32, 32, 3), classes=5, classifier_activation=None
     )
     assert len(assert_exact_cut(model, keep=0.7, rescaled=False).kept) == groups
+
+
+@pytest.mark.slow
+def test_half_of_convnext_has_the_parameters_of_a_convnext_of_half_the_width():
+    model = tf.keras.applications.ConvNeXtTiny(weights=None, input_shape=(32, 32, 3))
+
+    def block(n):  # A 7 x 7 depthwise convolution, a norm, two Dense layers and a scale.
+        return 50 * n + 2 * n + (n + 1) * 4 * n + (4 * n + 1) * n + n
+
+    def parameters(n):
+        stages = sum(depth * block(n * 2**stage) for stage, depth in enumerate((3, 3, 9, 3)))
+        between = sum(2 * m + (4 * m + 1) * 2 * m for m in (n, 2 * n, 4 * n))
+        return 51 * n + stages + between + 16 * n + (8 * n + 1) * 1000
+
+    assert model.count_params() == parameters(96)
+    assert plan_submodel(model, 0.5).submodel().count_params() == parameters(48)
 
 
 def random_model(seed):

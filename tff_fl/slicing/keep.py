@@ -32,6 +32,21 @@ def kept_counts(layout: Layout, keep: Keep) -> dict[str, int]:
     return {name: counts[run] for name, run in layout.groups.items() if run in counts}
 
 
+def first_release_keep(layout: Layout, keep: Keep) -> Keep:
+    """What cuts now as `keep` did in the first release. A mapping has kept its meaning."""
+    if isinstance(keep, Mapping):
+        return keep
+    cut = set(layout.counts(kept_counts(layout, keep)))
+    if cut.isdisjoint(layout.recent):
+        return keep
+    mapping, unnamed = {}, cut - layout.recent
+    for maker in layout.makers:
+        if unnamed.intersection(maker.runs):
+            mapping[maker.name] = float(keep)
+            unnamed -= set(maker.runs)
+    return mapping or 1.0
+
+
 def _by_layer(layout: Layout, keep: Mapping[str, int | float]) -> dict[Units, int]:
     counts: dict[Units, int] = {}
     asked_by: dict[Units, str] = {}
@@ -48,8 +63,9 @@ def _by_layer(layout: Layout, keep: Mapping[str, int | float]) -> dict[Units, in
 
 def _for_layer(layout: Layout, name: str, value: Any) -> list[tuple[Units, int]]:
     maker = _cuttable_maker(layout, name)
+    meant = [run for run in maker.runs if run not in layout.recent] or maker.runs
     if _is_fraction(value):
-        return [(run, _rounded(value, run)) for run in maker.runs]
+        return [(run, _rounded(value, run)) for run in meant]
     width = min(map(axes.length, maker.axes))
     if not is_integer(value) or not 1 <= value <= width:
         raise ValueError(
@@ -58,7 +74,7 @@ def _for_layer(layout: Layout, name: str, value: Any) -> list[tuple[Units, int]]
         )
     counts = []
     for axis in maker.axes:
-        runs = axes.cuttable_runs(axis)
+        runs = [run for run in axes.cuttable_runs(axis) if run in meant]
         if len(runs) != 1:
             raise ValueError(
                 f"The units of '{name}' do not form one group, so a count cannot be shared out "
@@ -101,6 +117,7 @@ def _why_nothing(layout: Layout) -> str:
     if layout.groups:
         return f"it rounds to the full width. Lower it, or use 1.0. {_choices(layout)}"
     reasons = [f"'{maker.name}' stays whole, as {maker.why_whole}" for maker in layout.makers]
+    reasons[:0] = [why for why in layout.unfollowed_learners if why not in "".join(reasons[:5])][:3]
     reasons = reasons or list(layout.unfollowed.values()) or ["the model has no layer with units"]
     return f"{'; '.join(reasons[:5])}. Give the model a hidden layer that can be cut, or use 1.0."
 

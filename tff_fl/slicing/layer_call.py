@@ -72,6 +72,8 @@ class Findings:
     sums: dict[tuple[int, int], Sum] = dataclasses.field(default_factory=dict)
     hidden: set[int] = dataclasses.field(default_factory=set)  # Weights before a later kernel.
     pooled: list[Axis] = dataclasses.field(default_factory=list)
+    recent: list[Axis] = dataclasses.field(default_factory=list)  # See `Call.is_recent`.
+    rivals: list[tuple[Axes, str]] = dataclasses.field(default_factory=list)
     unfollowed: dict[Recipe, str] = dataclasses.field(default_factory=dict)
     settings: dict[Recipe, dict[Path, Axis]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(dict)
@@ -98,6 +100,8 @@ class Call:
         self.kwargs = kwargs
         self.output_shapes = output_shapes
         self.declared: dict[int, Axes] = {}
+        # Set by a rule that the first release lacked, which kept whole all that the call touches.
+        self.is_recent = False
 
     @property
     def inputs(self) -> list[Axes]:
@@ -172,6 +176,10 @@ class Call:
     def pools_over(self, axis: Axis) -> None:
         """Says that each output depends on statistics of the whole axis."""
         self._findings.pooled.append(axis)
+
+    def cuts_only_one(self, rivals: Sequence[Axis], reason: str) -> None:
+        """Of those axes that the whole walk leaves free, all but the last stay whole."""
+        self._findings.rivals.append((tuple(rivals), f"{self.label} {reason}"))
 
     def tie(self, a: Axis, b: Axis) -> None:
         axes.tie(a, b, f"{self.label} ties it to an axis that cannot be cut alike")

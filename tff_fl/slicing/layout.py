@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import tensorflow as tf
 
@@ -50,8 +50,13 @@ class Layout:
         self.hidden = findings.hidden
         self.pooled = {run for axis in findings.pooled for run in axes.runs(axis)}
         self.unfollowed = {self.names[id(r.source)]: why for r, why in findings.unfollowed.items()}
+        self.unfollowed_learners = [
+            why for recipe, why in findings.unfollowed.items() if recipe.source.trainable_weights
+        ]
+        # The runs that the first release kept whole. They change no other's name or meaning.
+        self.recent = {run for axis in findings.recent for run in axes.cuttable_runs(axis)}
         self.makers = _makers(model, findings.units, self.names)
-        self.groups = _named_groups(self.makers)
+        self.groups = _named_groups(self.makers, self.recent)
         self.trainable = trainable_flags(model)
         self._settings = dict(findings.settings)
         self._positions = {
@@ -133,16 +138,18 @@ def _makers(
     return makers
 
 
-def _named_groups(makers: list[Maker]) -> dict[str, Units]:
+def _named_groups(makers: list[Maker], recent: Set[Units]) -> dict[str, Units]:
     """Names a group after its first layer, passing over layers that span several groups."""
     names: dict[Units, str] = {}
     numbers: collections.Counter[str] = collections.Counter()
-    for maker in makers:
-        if len(maker.runs) == 1:
-            names.setdefault(maker.runs[0], maker.name)
-    for maker in makers:
-        for run in maker.runs:
-            if run not in names:
-                numbers[maker.name] += 1
-                names[run] = f"{maker.name}:{numbers[maker.name]}"
+    for left_out in (recent, set()):
+        spans = [(m.name, [run for run in m.runs if run not in left_out]) for m in makers]
+        for name, runs in spans:
+            if len(runs) == 1:
+                names.setdefault(runs[0], name)
+        for name, runs in spans:
+            for run in runs:
+                if run not in names:
+                    numbers[name] += 1
+                    names[run] = f"{name}:{numbers[name]}"
     return {names[run]: run for maker in makers for run in maker.runs}

@@ -65,6 +65,7 @@ def _read_counts(layout: Layout, shapes: list[tuple[int, ...]]) -> dict[Units, i
     # An axis that spans several groups tells one's count once the others are known.
     for axis, size in sorted(sizes, key=lambda pair: len(axes.cuttable_runs(pair[0]))):
         unknown = [run for run in axes.cuttable_runs(axis) if run not in counts]
+        unknown = [run for run in unknown if run not in layout.recent] or unknown
         if len(unknown) == 1:
             counts[unknown[0]] = axes.count_for_size(axis, unknown[0], size, counts)
     return counts

@@ -88,6 +88,11 @@ def callable_losses(model: tf.keras.Model) -> int:
     return sum(len(layer._callable_losses) for layer in with_sublayers(model))
 
 
+def batch_norm_axes(layer: Layer) -> list[int]:
+    """Of the input. Once built, `layer.axis` counts the axis that virtual batches insert."""
+    return [number - (layer.virtual_batch_size is not None) for number in layer.axis]
+
+
 def shape_of(tensor: Any) -> Shape:
     shape = tf.TensorShape(getattr(tensor, "shape", None))
     return None if shape.rank is None else tuple(shape.as_list())
@@ -176,6 +181,8 @@ class _Snapshot:
             ) from error
         if is_keras_own(type(layer)):
             config.pop("batch_input_shape", None)
+        if isinstance(layer, tf.keras.layers.BatchNormalization) and layer.virtual_batch_size:
+            config |= {"axis": batch_norm_axes(layer)} if "axis" in config else {}
         if is_keras_own(type(layer).from_config):
             config.update(_live_settings(layer, config))
         family = with_sublayers(layer)

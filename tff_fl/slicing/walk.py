@@ -19,6 +19,9 @@ def walk(model: ModelRecipe, names: Mapping[int, str]) -> Findings:
     inputs, outputs = walker.ends(model)
     _keep_whole(outputs, "it is an output of the model")
     _keep_whole(inputs, "it is tied to an input of the model")
+    for rivals, reason in walker.findings.rivals:
+        for axis in list(filter(axes.cuttable_runs, rivals))[:-1]:
+            axes.keep_whole(axis, reason)
     return walker.findings
 
 
@@ -73,6 +76,9 @@ class _Walker:
                 call.weight(weight, *_fixed(weight.shape, f"{call.label} {reason}").axes or ())
             return [_fixed(shape, f"{call.label} {reason}") for shape in shapes]
         _keep_unmentioned_whole(recipe, call, outputs)
+        if call.is_recent:
+            touched = [*axes_in((args, kwargs, outputs)), *call.declared.values()]
+            self.findings.recent += [axis for tensor in touched for axis in tensor]
         return outputs
 
     def _nested_model(self, model: ModelRecipe, call: Call) -> list[Operand]:

@@ -21,6 +21,8 @@ from tff_fl.training.description import digest
 _TOLERANCE, _GRADIENT_TOLERANCE, _HALF_PRECISION_TOLERANCE = 5e-4, 1e-2, 0.1
 _FEWEST_EXAMPLES, _MOST_EXAMPLES, _MOST_INPUT_VALUES = 4, 64, 2**15
 _PROJECTIONS = 4
+# Marks a submodel run that began with the rules that the first release lacked. It never differs.
+RECENT_RULES = "the slicing rules of the second release"
 _PIECE = 2**20  # Values at a time: in float64, a whole weight would take twice its memory.
 
 
@@ -32,6 +34,7 @@ def measure(info: ProcessInfo, data: FederatedData) -> dict[str, Any]:
         for name, model_fn in further_models(info).items():
             figures |= _Probe(model_fn, data).figures(name)
         if info.choices:
+            figures[RECENT_RULES] = "used"
             clients = len(data.train) + len(data.validation or ())
             first, again = (info.choices(model.weights, clients) for _ in range(2))
             figures |= {n: digest(c) for n, c in first.items() if digest(c) == digest(again[n])}

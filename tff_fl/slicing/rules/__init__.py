@@ -9,8 +9,11 @@ from tff_fl.slicing.axes import Axis
 from tff_fl.slicing.layer_call import CannotFollow, LayerCall
 from tff_fl.slicing.recipes import Layer, keras_class_name
 from tff_fl.slicing.rules import (
+    applications,
     attention,
+    einsum,
     elementwise,
+    images,
     kernels,
     merging,
     normalization,
@@ -20,8 +23,19 @@ from tff_fl.slicing.rules import (
 )
 
 _RULES: dict[type, Callable[..., Any]] = {}
-for _family in (attention, elementwise, kernels, merging, normalization, recurrent, reshaping):
+for _family in (
+    attention,
+    einsum,
+    elementwise,
+    images,
+    kernels,
+    merging,
+    normalization,
+    recurrent,
+    reshaping,
+):
     _RULES.update(_family.RULES)
+_BY_CLASS_NAME: dict[str, Callable[..., Any]] = {**applications.RULES, **operations.RULES}
 
 
 def register_layer_rule(
@@ -45,7 +59,7 @@ def register_layer_rule(
 
 def rule_for(layer: Layer) -> Callable[..., Any]:
     # A subclass may compute anything, so it does not inherit its parent's rule.
-    rule = _RULES.get(type(layer)) or operations.RULES.get(keras_class_name(layer) or "")
+    rule = _RULES.get(type(layer)) or _BY_CLASS_NAME.get(keras_class_name(layer) or "")
     if rule is None:
         raise CannotFollow("has no rule (register_layer_rule adds one)")
     return rule

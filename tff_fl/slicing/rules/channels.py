@@ -1,7 +1,7 @@
 """What layers that work on channels have in common."""
 
 from tff_fl.slicing import axes
-from tff_fl.slicing.axes import Axis
+from tff_fl.slicing.axes import Axis, Chain
 from tff_fl.slicing.layer_call import Call
 from tff_fl.slicing.recipes import Layer
 
@@ -35,3 +35,22 @@ def split_into_groups(call: Call, channels: Axis, groups: int) -> tuple[Axis, Ax
     call.tie(channels, axes.product(*split))
     call.setting(split[0], "groups")
     return split
+
+
+def one_of_equal_parts(call: Call, axis: Axis, count: int) -> Axis:
+    """An axis as `count` parts end to end. All keep the same units, so that they stay equal."""
+    if axis.size is None:
+        return axes.fixed(None)
+    size, axis = axis.size // count, axes.resolve(axis)
+    parts: list[list[Axis]] = [[]]
+    for piece in axis.parts if isinstance(axis, Chain) else [axis]:
+        if sum(map(axes.length, parts[-1])) == size:
+            parts.append([])
+        parts[-1].append(piece)
+    part = axes.free(size)
+    if len(parts) == count:  # A concatenation, which comes apart at its seams.
+        for pieces in parts:
+            call.tie(part, axes.chain(*pieces))
+    else:
+        call.tie(axis, axes.product(axes.fixed(count), part))
+    return part

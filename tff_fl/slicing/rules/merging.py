@@ -22,10 +22,17 @@ def broadcast(call: Call, tensors: Sequence[Axes]) -> Axes:
 
 
 def concatenated(call: Call, tensors: Sequence[Axes], number: int) -> Axes:
+    keep_whole_beside_unknown(call, [x[number] for x in tensors])
     return tuple(
         axes.chain(*aligned) if other == number % len(tensors[0]) else _tied(call, aligned)
         for other, aligned in enumerate(zip(*tensors, strict=True))
     )
+
+
+def keep_whole_beside_unknown(call: Call, joined: Sequence[Axis]) -> None:
+    if any(axis.size is None for axis in joined):
+        for axis in joined:
+            call.keep_whole(axis, "joins it with an axis of unknown size")
 
 
 def _tied(call: Call, aligned: Sequence[Axis]) -> Axis:

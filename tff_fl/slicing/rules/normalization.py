@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from tff_fl.slicing.axes import Axes
 from tff_fl.slicing.layer_call import Call
-from tff_fl.slicing.recipes import Layer
+from tff_fl.slicing.recipes import Layer, batch_norm_axes
 from tff_fl.slicing.rules.channels import split_into_groups
 
 layers = tf.keras.layers
@@ -12,12 +12,16 @@ layers = tf.keras.layers
 
 def _batch_norm(layer: Layer, call: Call) -> Axes:
     x = call.inputs[0]
-    own = [number % len(x) for number in layer.axis]
+    own = [number % len(x) for number in batch_norm_axes(layer)]
     for number, axis in enumerate(x):
         if number not in own:
             # Statistics pooled over other units than the server's would be averaged into its own.
             call.keep_whole(axis, "pools its statistics over it")
-    along = [x[own[0]]] if len(own) == 1 else [a if n in own else None for n, a in enumerate(x)]
+    along = [axis if number in own else None for number, axis in enumerate(x)]
+    if layer.virtual_batch_size is not None:
+        along.insert(1, None)
+    elif len(own) == 1:
+        along = [x[own[0]]]
     for weight in layer.weights:
         call.weight(weight, *along)
     return x

@@ -1,5 +1,6 @@
 """TensorFlow functions and operators applied to the tensors of a functional model."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,22 @@ from tff_fl.slicing import axes
 from tff_fl.slicing.axes import Axes, Axis
 from tff_fl.slicing.layer_call import Call, CannotFollow, Operand, operands_in
 from tff_fl.slicing.recipes import Layer
+from tff_fl.slicing.rules import images
+from tff_fl.slicing.rules.channels import one_of_equal_parts
 from tff_fl.slicing.rules.elementwise import constants_if_elementwise
 from tff_fl.slicing.rules.merging import broadcast, concatenated
 
 
 def _operation(layer: Layer, call: Call) -> Any:
-    return _BY_SYMBOL.get(layer.symbol, _elementwise)(layer, call)
+    try:
+        return _BY_SYMBOL.get(layer.symbol, _elementwise)(layer, call)
+    except CannotFollow:
+        rule = _RECENT_BY_SYMBOL.get(layer.symbol.removeprefix("compat.v1."))
+        # Scalars and lists of them, such as the parts of a shape, have no units.
+        if rule is None or not (call.inputs and all(call.inputs) and all(call.output_shapes)):
+            raise
+    call.is_recent = True
+    return rule(layer, call)
 
 
 def _elementwise(layer: Layer, call: Call) -> Axes:
@@ -67,10 +78,45 @@ def _transpose(layer: Layer, call: Call) -> Axes:
     return tuple(call.inputs[0][number] for number in _numbers(call, "perm"))
 
 
-def _numbers(call: Call, name: str) -> list[int]:
-    values = [
-        x.constant if isinstance(x, Operand) else x for x in tf.nest.flatten(call.argument(name))
-    ]
+def _split(layer: Layer, call: Call) -> Any:
+    x, count = call.inputs[0], len(call.output_shapes)
+    number = _numbers(call, "axis", default=0)[0] % len(x)
+    sizes = call.argument("num_or_size_splits")
+    part = None
+    if isinstance(sizes, list | tuple) or (isinstance(sizes, Operand) and sizes.axes):
+        call.keep_whole(x[number], "splits it by sizes, and not by a number of equal parts")
+    else:
+        part = one_of_equal_parts(call, x[number], count)
+    return [(*x[:number], part, *x[number + 1 :])] * count
+
+
+def _unstack(layer: Layer, call: Call) -> Any:
+    x = call.inputs[0]
+    number = _numbers(call, "axis", default=0)[0] % len(x)
+    call.keep_whole(x[number], "picks entries of it by position")
+    return [(*x[:number], *x[number + 1 :])] * len(call.output_shapes)
+
+
+def _stack(layer: Layer, call: Call) -> Any:
+    values = call.args[0]
+    if not isinstance(values, list | tuple) or not all(isinstance(x, Operand) for x in values):
+        raise CannotFollow("stacks something other than a list of tensors")
+    x = broadcast(call, call.inputs)
+    number = _numbers(call, "axis", default=0)[0] % (len(x) + 1)
+    return (*x[:number], None, *x[number:])
+
+
+def _pad(layer: Layer, call: Call) -> Any:
+    x = call.inputs[0]
+    padded = np.reshape(_numbers(call, "paddings"), (len(x), 2)).any(axis=1)
+    for axis in itertools.compress(x, padded):
+        call.keep_whole(axis, "pads it")
+    return tuple(None if grows else axis for axis, grows in zip(x, padded, strict=True))
+
+
+def _numbers(call: Call, name: str, default: int | None = None) -> list[int]:
+    given = tf.nest.flatten(call.argument(name, default))
+    values = [x.constant if isinstance(x, Operand) else x for x in given]
     if not values or any(value is None for value in values):
         raise CannotFollow(f"has no constant `{name}`")
     return [int(number) for value in values for number in np.ravel(value)]
@@ -108,6 +154,13 @@ _BY_SYMBOL = {
     "compat.v1.squeeze": _reduction,
     "squeeze": _reduction,
     **{f"math.reduce_{kind}": _reduction for kind in ("max", "mean", "min", "sum")},
+}
+_RECENT_BY_SYMBOL = {
+    **images.BY_SYMBOL,
+    "pad": _pad,
+    "split": _split,
+    "stack": _stack,
+    "unstack": _unstack,
 }
 # By class name, since Keras does not export these classes.
 RULES = {"TFOpLambda": _operation, "SlicingOpLambda": _subscript}

@@ -11,6 +11,7 @@ from tff_fl.slicing.axes import Axes, Axis
 from tff_fl.slicing.layer_call import Call
 from tff_fl.slicing.recipes import Layer
 from tff_fl.slicing.rules.channels import channels_of, is_channels_first, output_with
+from tff_fl.slicing.rules.merging import keep_whole_beside_unknown
 
 layers = tf.keras.layers
 
@@ -34,6 +35,7 @@ def _flatten(layer: Layer, call: Call) -> Axes:
     batch, *rest = call.inputs[0]
     if is_channels_first(layer):
         rest = rest[1:] + rest[:1]  # Keras moves the channels last before it flattens.
+    keep_whole_beside_unknown(call, rest)
     return batch, axes.product(*rest)
 
 
