@@ -340,7 +340,7 @@ CASES = {
     ),
     "conv_lstm1d_states": (lambda: graph(conv_lstm_states, (2, 4, 3)), AB),
     "conv_lstm2d": (
-        between(lambda: [L.ConvLSTM2D(6, 2, return_sequences=True, name="b")], VOLUME),
+        between(lambda: [L.ConvLSTM2D(6, 2, return_sequences=True, dropout=0.1, name="b")], VOLUME),
         AB,
     ),
     "conv_lstm3d": (

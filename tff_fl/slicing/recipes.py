@@ -79,8 +79,16 @@ def with_sublayers(layer: Layer) -> list[Layer]:
     elif type(layer) is tf.keras.layers.TimeDistributed:
         inner = with_sublayers(layer.layer)
     else:
+        _forget_dropout_masks(layer)
         inner = [module for module in layer.submodules if isinstance(module, tf.keras.layers.Layer)]
     return list({id(found): found for found in [layer, *inner]}.values())
+
+
+def _forget_dropout_masks(layer: Layer) -> None:
+    """A ConvLSTM's cell keeps them by graph, and `submodules` fails to sort such keys."""
+    for member in layer._flatten_layers():
+        for name in ("_dropout_mask_cache", "_recurrent_dropout_mask_cache"):
+            vars(member).get(name, {}).clear()
 
 
 def callable_losses(model: tf.keras.Model) -> int:
