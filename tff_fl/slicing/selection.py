@@ -3,7 +3,7 @@
 import concurrent.futures
 import dataclasses
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,10 @@ Indices = dict[str, tf.Tensor]
 
 def select(selection: Selection, context: SelectionContext, layout: Layout) -> Indices:
     if callable(selection):
-        return _own(selection, context)
+        # A selection written for the first release does not know the groups that it kept whole.
+        optional = {group for group, run in layout.groups.items() if run in layout.recent}
+        chosen = _own(selection, context, optional)
+        return chosen if len(chosen) == len(context.kept) else _random(context) | chosen
     built_in: dict[str, Callable[[SelectionContext], Indices]] = {
         "random": _random,
         "shared": _shared,
@@ -62,13 +65,15 @@ def select(selection: Selection, context: SelectionContext, layout: Layout) -> I
     return built_in[selection](context)
 
 
-def _own(selection: Callable[[SelectionContext], Any], context: SelectionContext) -> Indices:
+def _own(
+    selection: Callable[[SelectionContext], Any], context: SelectionContext, optional: Set[str]
+) -> Indices:
     if tf.executing_eagerly():
-        return _checked(selection(context), context)
+        return _checked(selection(context), context, optional)
 
     def choose(**tensors: Any) -> Indices:
         inner = dataclasses.replace(context, **tensors)
-        return _checked(autograph.converted(selection)(inner), inner)
+        return _checked(autograph.converted(selection)(inner), inner, optional)
 
     # Under a v1 graph, as in TFF, `==` on tensors is plain False. A new thread is outside it.
     tensors = {"round": context.round, "client_id": context.client_id, "weights": context.weights}
@@ -167,8 +172,9 @@ def _is_empty(indices: Any) -> bool:
     return isinstance(indices, Sequence) and not indices
 
 
-def _checked(chosen: Any, context: SelectionContext) -> Indices:
-    if not isinstance(chosen, Mapping) or set(chosen) != set(context.kept):
+def _checked(chosen: Any, context: SelectionContext, optional: Set[str]) -> Indices:
+    groups = set(context.kept)
+    if not isinstance(chosen, Mapping) or not groups - optional <= set(chosen) <= groups:
         got = list(chosen) if isinstance(chosen, Mapping) else type(chosen).__name__
         raise ValueError(
             f"A selection must return a dict of indices for the groups {list(context.kept)}, "
@@ -177,6 +183,7 @@ def _checked(chosen: Any, context: SelectionContext) -> Indices:
     return {
         group: _checked_vector(group, chosen[group], context.widths[group], count)
         for group, count in context.kept.items()
+        if group in chosen
     }
 
 

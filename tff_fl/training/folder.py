@@ -71,6 +71,12 @@ def names_no_algorithm(folder: Path) -> bool:
     return stored is not None and not stored.get("algorithm") and _has_trained(folder)
 
 
+def trained_record(folder: Path) -> Record | None:
+    """That of the run in `folder`, if it has finished a round."""
+    stored = _stored_record(folder, afresh=False)
+    return stored if stored and _has_trained(folder) else None
+
+
 def data_of(folder: Path) -> Mapping[str, Any]:
     """What the run in `folder`, if any, says of its data."""
     return (_stored_record(folder, afresh=False) or {}).get("data set", {})

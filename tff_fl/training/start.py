@@ -15,7 +15,15 @@ from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
 from tff_fl.rounds.info import Process, ProcessInfo
 from tff_fl.stores.disk import DiskStore
 from tff_fl.stores.store import Store
-from tff_fl.training import description, folder, probe, saved_model, trainee, write_failures
+from tff_fl.training import (
+    description,
+    first_cut,
+    folder,
+    probe,
+    saved_model,
+    trainee,
+    write_failures,
+)
 from tff_fl.training.callbacks import AfterRound, Callback, Callbacks
 from tff_fl.training.cohorts import Cohorts
 from tff_fl.training.garbage import free_models_like
@@ -86,6 +94,8 @@ def run(
     trainee.require_process(process, sets_weights=initial_weights is not None)
     path = Path(output_dir).expanduser()
     info = trainee.info_for(process, model_fn, not start_afresh and folder.names_no_algorithm(path))
+    if old_keep := None if start_afresh else first_cut.changed_keep(path, info):
+        info = first_cut.as_then(info, old_keep)
     cohort_size = info.privacy.clients_per_round if info.privacy else info.cohort_size
     if clients_per_round is None:
         clients_per_round = cohort_size or min(10, len(data.train))
@@ -164,6 +174,8 @@ def run(
                 if not (path / name).exists():
                     durable.write_text(path / name, text)
             return loop.recall(snapshot)
+        if old_keep:
+            raise first_cut.refusal(path, info, old_keep)
 
         def begin() -> None:
             if lacking := {name: part for name, part in later.items() if name not in stored}:
