@@ -11,13 +11,14 @@ from collections.abc import Sequence
 import tff_fl
 from tff_fl.choices import PARTITIONS
 
-from .cli import user_code
+from .cli import algorithm_flags, user_code
 from .cli.command import run_command, start_tensorflow
 from .cli.options import Flag, Options
 from .tasks import shrinking, trainer
 from .tasks.classifier import classifier_fn
 
-MODELS = {name: name for name in ("cnn", "cnn_dropout", "mlp", "resnet18", "resnet34")}
+_CNNS = "cnn", "cnn_batch_norm", "cnn_dropout", "cnn_wide"
+MODELS = {name: name for name in (*_CNNS, "mlp", "resnet18", "resnet34")}
 MODELS["2nn"] = "two_nn"
 TABLE_FLAGS = [
     Flag("client_column", str, None, "A table's column of client names."),
@@ -35,7 +36,9 @@ _READER = [
     *TABLE_FLAGS[3:],
     Flag("only_digits", bool, False, "Keeps classes 0 to 9.", brief=False),
     Flag("background", int, 0, "The value of blank pixels: 0 or 1.", brief=False),
+    Flag("scale_channels", bool, False, "Standardises each colour of images.", brief=False),
     Flag("dirichlet_alpha", float, 0.5, "The lower, the more skewed.", brief=False),
+    Flag("test_clients", int, None, "Tests on only so many clients, for speed.", brief=False),
     Flag("test_by_client", bool, False, "Deals the test set too, unless natural.", brief=False),
 ]
 GROUPS = {
@@ -44,6 +47,7 @@ GROUPS = {
         Flag("model", str, None, f"{', '.join(MODELS)}, module:factory. Else cnn or mlp."),
         shrinking.FLAG,
         *_READER,
+        *algorithm_flags.IMAGE_FLAGS,
     ],
     **trainer.GROUPS,
 }

@@ -33,20 +33,27 @@ class Cosine:
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """Rises over `warmup` rounds, and is multiplied by `factor` after each `every` rounds."""
+    """Rises over `warmup` rounds, and is multiplied by `factor` after each `every` rounds.
+
+    With `until`, the last such fall comes no later than after that round.
+    """
 
     every: int
     factor: float = 0.1
     warmup: int = 0
+    until: int | None = None
 
     def __post_init__(self) -> None:
         _require_rounds("every", self.every, 1)
         _require_rounds("warmup", self.warmup, 0)
+        if self.until is not None:
+            _require_rounds("until", self.until, self.every)
         if not 0 <= self.factor <= 1:
             raise ValueError(f"factor is {self.factor}; give a number from 0 to 1, such as 0.1.")
 
     def __call__(self, round: tf.Tensor) -> tf.Tensor:
-        drops = tf.cast((round - 1) // self.every, tf.float64)
+        done = round - 1 if self.until is None else tf.minimum(round - 1, self.until)
+        drops = tf.cast(done // self.every, tf.float64)
         return _warming(round, self.warmup) * tf.constant(self.factor, tf.float64) ** drops
 
 

@@ -42,11 +42,27 @@ FLAGS = [
         minimum=0,
     ),
     Flag(
+        "running_mean",
+        float,
+        None,
+        "Evaluates and saves a running mean of the weights, with this decay, such as 0.95.",
+        needs("rules"),
+        minimum=0,
+    ),
+    Flag(
         "keep",
         "repeated",
         "0.8",
         "A fraction, or units by layer: conv_2=16,dense=410. Repeat it for tiers.",
         needs("keep"),
+    ),
+    Flag(
+        "tier_layers",
+        list,
+        None,
+        "Layers that exist once for each --keep, by name or by class.",
+        needs("tier_layers"),
+        brief=False,
     ),
     Flag(
         "selection",
@@ -96,17 +112,27 @@ FLAGS = [
     ),
     Flag("init", NODE_INITS, "shared", "Of the nodes.", needs("init"), False),
 ]
+IMAGE_FLAGS = [
+    Flag("flip_images", bool, False, "Mirrors half of them in training.", needs("rules"), False),
+    Flag("shift_images", int, 0, "By up to so many pixels, in training.", needs("rules"), False, 0),
+]
 # The arguments that a flag of the same name gives.
 _PLAIN = (
     "client_learning_rate_decay",
     "client_weighting",
     "proximal_strength",
     "keep",
+    "tier_layers",
     "selection",
     "average",
     "rescale",
     "init",
 )
+_SHORT_FOR_RULES = {
+    "local_layers": "LocalLayers",
+    "personalize_epochs": "FineTune",
+    "running_mean": "RunningMean",
+}
 # Any other divisor depends on the clients, and would get no noise.
 _UNDER_NOISE = {"client_weighting": "uniform", "average": "cohort"}
 
@@ -151,6 +177,8 @@ class Algorithm:
             wanted += filter(self.builder.takes, ["client_weighting"])
             wanted += filter(self.builder.names, ["average"])
         arguments = {name: options.take(name, defaults.get(name)) for name in wanted}
+        if not arguments.get("tier_layers") and not options.given("tier_layers"):
+            arguments.pop("tier_layers", None)
         for flag, needed in _UNDER_NOISE.items():
             if private and arguments.get(flag, needed) != needed:
                 raise ValueError(
@@ -168,12 +196,29 @@ class Algorithm:
             arguments["keep"] = tiers if len(tiers) > 1 else tiers[0]
         return arguments
 
-    def build(self, model_fn: Any, population: int, clients_per_round: int, **known: Any) -> Any:
+    @property
+    def tier_count(self) -> int:
+        """0 without tiers."""
+        keep = self._arguments.get("keep")
+        return len(keep) if isinstance(keep, list) else 0
+
+    def build(
+        self,
+        model_fn: Any,
+        population: int,
+        clients_per_round: int,
+        tiers: Any = None,
+        **known: Any,
+    ) -> Any:
         """`known` are further arguments, for a builder that names them."""
         builder = self.builder
         arguments = self._arguments | {name: build() for name, build in self._optimizers.items()}
         arguments |= self._aggregation.arguments(clients_per_round, population)
         arguments |= {name: value for name, value in known.items() if builder.names(name)}
+        if tiers is not None and self.tier_count:
+            if not builder.takes("tier_of"):
+                raise ValueError(f"{builder.name} needs the argument tier_of, for these tiers.")
+            arguments["tier_of"] = tiers
         if builder.takes("seed"):
             arguments["seed"] = self._seed
         if builder.names("population") or ("rules" in arguments and builder.takes("population")):
@@ -190,7 +235,11 @@ def _read_rules(options: Options) -> list[Any]:
     if strength := options.take("client_weight_decay"):
         start_tensorflow()
         rules.append(tff_fl.rules.WeightDecay(strength))
-    for flag, rule in ("local_layers", "LocalLayers"), ("personalize_epochs", "FineTune"):
+    changes = [options.take(flag.name) for flag in IMAGE_FLAGS if flag.name in options.flags]
+    if any(changes):
+        start_tensorflow()
+        rules.insert(0, tff_fl.rules.Augment(*changes))
+    for flag, rule in _SHORT_FOR_RULES.items():
         if flag in options.flags and (value := options.take(flag)) not in (None, []):
             start_tensorflow()
             rules.append(getattr(tff_fl.rules, rule)(value))

@@ -14,7 +14,7 @@ _SERVER = ("server_optimizer", "server_schedule", "client_weighting")
 _OPEN = (*_CLIENT, *_SERVER, "rules", "aggregator", "privacy")
 # What each takes besides the seed. Its signature would say so only once TensorFlow has started.
 BUILT_IN = {
-    "submodel": (*_OPEN, "keep", "selection", "average", "rescale"),
+    "submodel": (*_OPEN, "keep", "tier_of", "tier_layers", "selection", "average", "rescale"),
     "fed_avg": (*_OPEN, "proximal_strength"),
     "fed_sgd": _SERVER,
     "scaffold": (*_CLIENT, *_SERVER, "population"),
@@ -22,7 +22,7 @@ BUILT_IN = {
     "keyed": (*_OPEN, "layer", "max_keys"),
 }
 ALGORITHMS = [name for name in BUILT_IN if name != "keyed"]  # That one is the text binary's.
-_STANDARD = {"seed"}.union(*(BUILT_IN[name] for name in ALGORITHMS))
+_STANDARD = {"seed"}.union(*(BUILT_IN[name] for name in ALGORITHMS)) - {"tier_of"}
 
 
 def needs(argument: str) -> str:

@@ -40,6 +40,7 @@ _LOCAL_WORK = [
 _COURSE = [
     Flag("rounds_per_eval", int, 10, "The last round is always evaluated.", minimum=1),
     Flag("rounds_per_checkpoint", int, 10, "The last few are kept.", brief=False, minimum=1),
+    Flag("count_operations", bool, False, "Adds the clients' arithmetic as a column.", brief=False),
     Flag("seed", int, 0, "Fixes the split, the weights and every round.", brief=False, minimum=0),
 ]
 _CALLBACK = Flag(
@@ -56,11 +57,12 @@ WHERE = [
     Flag("ray_address", str, None, "host:port of a cluster.", "--runtime=ray", brief=False),
     Flag("ray_gpus_per_task", float, 0.0, "May be a fraction.", "--runtime=ray", brief=False),
 ]
-# The run itself compares the data and the graph by content, so their files may move, and of the
-# callbacks only those that decide something, so a logger may come and go.
+# The run itself compares the data, the graph and the tiers by content, so their files may move,
+# and of the callbacks only those that decide something, so a logger may come and go.
 _FREE_TO_CHANGE = (
     "data",
     "topology",
+    "tier_file",
     "callback",
     "total_rounds",
     "rounds_per_eval",
@@ -95,8 +97,8 @@ def read_callbacks(options: Options) -> list[Part]:
     return parts
 
 
-def cohort_size(options: Options, population: int, everyone: bool = False) -> int:
-    size = options.take("clients_per_round", population if everyone else min(10, population))
+def cohort_size(options: Options, population: int, everyone: bool = False, usual: int = 10) -> int:
+    size = options.take("clients_per_round", population if everyone else min(usual, population))
     if size > population or (everyone and size < population):
         raise ValueError(
             f"--clients_per_round is {size}, and the data has {population} training clients. "
@@ -130,6 +132,7 @@ def _as_setting(value: Any) -> Any:
 def output_dir(options: Options, binary: str) -> Path:
     """By default, named after the settings: the same command resumes, and another starts afresh."""
     sources = [options.applied.get(name) for name in ("data", "topology")]
+    sources += filter(None, [options.applied.get("tier_file")])
     sources += _as_setting(options.applied.get("callback", []))
     described = json.dumps([sources, result_settings(options)], sort_keys=True)
     default = f"runs/{binary}-{hashlib.sha256(described.encode()).hexdigest()[:8]}"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import tff_fl
 from tff_fl.csv_files import Row
 
-from ..cli import aggregation_flags, algorithm_flags, optimizer_flags, run_flags
+from ..cli import aggregation_flags, algorithm_flags, optimizer_flags, run_flags, tier_flags
 from ..cli.builders import ALGORITHMS, Builder, read_builder
 from ..cli.options import Options
 from ..cli.specs import Part
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 GROUPS = {
     "Loss and metrics": measures.FLAGS,
     "Algorithm": algorithm_flags.FLAGS,
+    "Tiers": tier_flags.FLAGS,
     "Optimizers": optimizer_flags.FLAGS,
     "Aggregation and privacy": aggregation_flags.FLAGS,
     "Rounds": run_flags.ROUNDS,
@@ -36,6 +37,7 @@ class Trainer:
         self._options, self._binary = options, binary
         builder = read_builder(options, ALGORITHMS)
         self._algorithm = algorithm_flags.Algorithm(options, builder)
+        self._tiering = tier_flags.Tiering(options, self._algorithm.tier_count)
         self._rounds = run_flags.read_rounds(options, builder != Builder("fed_sgd"))
         self._callbacks = run_flags.read_callbacks(options)
         self.measures = measures.Measures(options)
@@ -52,15 +54,17 @@ class Trainer:
         """`derived_files` are those that the binary makes from the result."""
         from tff_fl.training.cohorts import require_feasible_work
 
+        tiers, data = self._tiering.deal(data)
         options, population = self._options, len(data.train)
         epochs, steps = map(self._rounds.get, ("client_epochs_per_round", "client_steps_per_round"))
         epochs = self._rounds.get("max_client_epochs") or epochs
         require_feasible_work(data.train, self._rounds["client_batch_size"], epochs, steps)
         settle_data(options, data)
-        cohort = run_flags.cohort_size(options, population, self._algorithm.topology is not None)
+        quotas, everyone = self._tiering.clients_per_tier, self._algorithm.topology is not None
+        cohort = run_flags.cohort_size(options, population, everyone, sum(quotas or [10]))
         folder = run_flags.output_dir(options, self._binary)
         derived = DerivedFiles(folder, derived_files)
-        process = self._algorithm.build(model_fn, population, cohort)
+        process = self._algorithm.build(model_fn, population, cohort, tiers)
         exported = personal_models.chosen(self._exported, process, data)
         result = run(
             process,
@@ -71,7 +75,7 @@ class Trainer:
             settings=run_flags.result_settings(options),
             extra_metrics=lambda row: derived.outdate(row) | extra_metrics(row),
             extra_files={"run.flags": options.as_flag_file()},
-            **self._rounds | {"clients_per_round": cohort},
+            **self._rounds | {"clients_per_round": cohort, "clients_per_tier": quotas},
         )
         _print_summary(result.summary)
         personal_models.export(exported, result, folder)

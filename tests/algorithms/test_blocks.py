@@ -52,8 +52,3 @@ def test_training_goes_on_alike_from_the_models_own_weights(local):
     again = process.set_model_weights(state, process.get_model_weights(state))
     left, right = (p.train(process, p.cohort(SIZES), state=s)[0] for s in (state, again))
     p.assert_close(process.get_model_weights(left), process.get_model_weights(right))
-
-
-def test_blocks_are_refused_with_tiers():
-    with pytest.raises(ValueError, match="clients of one size"):
-        build(keep=[0.25, 0.5])

@@ -40,6 +40,12 @@ RULES = {
     "local": rules.LocalLayers("logits"),
     "tune": rules.FineTune(),
 }
+TIERS = [{"hidden": 16}, {"hidden": 8}]
+BY_TIER = {
+    "own_heads": submodel(keep=TIERS, selection="pool", tier_layers=["logits"]),
+    "blocks": submodel(keep=TIERS, selection="blocks", average="cohort"),
+}
+OF_TIERS = {"nested": rules.Nested(distillation=0.5), "running": rules.RunningMean(0.5)}
 ROBUST = {
     "median": aggregators.Median(),
     "trimmed": aggregators.TrimmedMean(0.34),
@@ -121,10 +127,10 @@ def reasons(d):
 
 
 def build(d, problem):
-    return BUILDERS[d.builder](
+    return (BUILDERS | BY_TIER)[d.builder](
         problem.model_fn,
         client_optimizer=OPTIMIZERS[d.optimizer],
-        rules=[RULES[name] for name in d.rules],
+        rules=[(RULES | OF_TIERS)[name] for name in d.rules],
         population=len(problem.ids),
         aggregator=AGGREGATORS[d.aggregator],
         privacy=PRIVACY if d.private else None,
@@ -133,10 +139,25 @@ def build(d, problem):
 
 
 DRAWS = [draw(seed) for seed in range(22320, 22344)]  # Few, and yet they pass the next test.
+CHOSEN = [
+    Draw(
+        "own_heads",
+        ["nested", "scaffold", "running", "tune"],
+        "mean",
+        False,
+        "examples",
+        "sgd",
+        True,
+    ),
+    Draw("own_heads", ["top_k", "quantize"], "geometric", False, "uniform", "adam", False),
+    Draw("blocks", ["scaffold", "top_k", "ditto"], "secure", False, "examples", "sgd", True),
+    Draw("blocks", ["clip", "running"], "mean", True, "uniform", "sgd", False),
+]
 
 
 def test_the_draws_train_every_builder_rule_and_aggregator():
-    assert {type(rule).__name__ for rule in RULES.values()} == set(rules.__all__)
+    drawn = {type(rule).__name__ for rule in RULES.values()}
+    assert drawn | {"Augment", "Nested", "RunningMean"} == set(rules.__all__)
     assert {type(each).__name__ for each in AGGREGATORS.values()} > set(aggregators.__all__)
     trained = [d for d in DRAWS if not reasons(d)]
     names = {name for d in trained for name in (d.builder, *d.rules, d.aggregator)}
@@ -144,7 +165,7 @@ def test_the_draws_train_every_builder_rule_and_aggregator():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("d", DRAWS, ids=str)
+@pytest.mark.parametrize("d", DRAWS + CHOSEN, ids=str)
 def test_a_combination_trains_or_is_refused_with_its_reason(local, d):
     problem = Tokens(normalised=d.batch_norm)
     if expected := reasons(d):
@@ -161,7 +182,7 @@ def test_a_combination_trains_or_is_refused_with_its_reason(local, d):
     assert all(np.isfinite(leaf).all() for leaf in kept)
     assert losses[-1] < losses[0] or d.has("label_flip", "sign_flip", "little")
 
-    before, after = (each.global_model_weights.trainable for each in (start, state))
+    before, after = (process.get_model_weights(each).trainable for each in (start, state))
     table, *hidden, kernel, bias = (
         abs(a - b).max() > 1e-5 for a, b in zip(after, before, strict=True)
     )

@@ -19,10 +19,12 @@ OPTIONS = {
     "build_gossip": STEPPING | {"mixing": tff_fl.mixing_matrix("ring", 4)},
 }
 CHAIN = [rules.Proximal(0.1), rules.WeightDecay(), rules.ClipGradients(), rules.Scaffold()]
-CHAIN += [rules.FedNova(), rules.TopK(0.5), rules.Quantize()]
+CHAIN += [rules.FedNova(), rules.TopK(0.5), rules.Quantize(), rules.RunningMean(0.5)]
 # FedDyn refuses the other cures for drift.
 ATTACKED = [rules.FedDyn(0.1), rules.Attack("little_is_enough", 0.25, 0.5)]
 ATTACKED += [rules.Attack("label_flip", 0.25, 0.1), rules.Attack("sign_flip", 0.25, 0.1)]
+# Nested needs tiers, and Augment images, for which tests/rules/test_augment.py stands in.
+OTHERS = [rules.Nested("one", 0.5), rules.Augment(flip=True)]
 PERSONAL = [rules.LocalLayers("hidden"), rules.Ditto(), rules.FineTune()]
 
 
@@ -30,7 +32,8 @@ def test_every_training_builder_and_rule_is_under_contract():
     builders = {name for name in tff_fl.__all__ if name.startswith("build_")}
     parts = {"select", "client_update", "sparse_mean", "server_update", "scaffold_round"}
     assert builders - {f"build_{name}" for name in [*parts, "evaluation"]} == set(OPTIONS)
-    assert {type(rule).__name__ for rule in CHAIN + ATTACKED + PERSONAL} == set(rules.__all__)
+    every = CHAIN + ATTACKED + PERSONAL + OTHERS
+    assert {type(rule).__name__ for rule in every} == set(rules.__all__)
 
 
 @pytest.mark.slow
@@ -59,3 +62,8 @@ def test_the_built_in_rules_keep_every_promise(chain):
 def test_the_personal_rules_keep_every_promise_of_a_partly_local_model(skip):
     """`learns` tests the server's model. Its hidden layer is untrained, and no token is shared."""
     tff_fl.testing.check_rule(PERSONAL, skip=skip)
+
+
+@pytest.mark.slow
+def test_nested_keeps_every_promise_on_tiers():
+    tff_fl.testing.check_rule(OTHERS[0], skip=["fed_avg", "keyed"])

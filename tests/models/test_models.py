@@ -13,6 +13,8 @@ from tff_fl.slicing import plan_submodel
         (models.two_nn, 199_210, 209_662, {"dense_1": 200, "dense_2": 200}),
         (models.cnn, 1_663_370, 1_690_046, {"conv_1": 32, "conv_2": 64, "dense": 512}),
         (models.cnn_dropout, 1_199_882, 1_206_590, {"conv_1": 32, "conv_2": 64, "dense": 128}),
+        (models.cnn_wide, 12_942_090, 13_048_638, {"conv_1": 64, "conv_2": 128, "dense": 2048}),
+        (models.cnn_batch_norm, 104_874, 164_830, {"conv_1": 32, "conv_2": 64, "conv_3": 128}),
     ],
 )
 def test_published_sizes_and_stable_names(factory, at_10, at_62, hidden):
@@ -41,6 +43,8 @@ def test_resnet_sizes(factory, shape, classes, parameters):
     [
         (models.cnn, (32, 32, 3), 4),
         (models.cnn_dropout, (8, 8, 1), 4),
+        (models.cnn_batch_norm, (8, 8, 3), 4),
+        (models.cnn_wide, (4, 4, 1), 4),
         (models.two_nn, (8, 8, 1), 4),
         (models.mlp, (7,), 4),
         pytest.param(models.resnet18, (8, 8, 1), 4, marks=pytest.mark.slow),

@@ -123,9 +123,15 @@ def test_tffs_schedule_by_step_warns_that_it_restarts():
         (lambda: rules.Attack("little_is_enough", scale=float("inf")), "finite"),
         (lambda: schedules.Cosine(3, warmup=3), "total_rounds is 3.*at least 4"),
         (lambda: schedules.Step(0), "every is 0"),
+        (lambda: schedules.Step(10, until=5), "until is 5"),
         (lambda: schedules.Step(1, 2), "from 0 to 1"),
     ],
 )
 def test_a_setting_out_of_range_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_step_schedule_stops_falling():
+    factors = [float(schedules.Step(2, 0.5, until=4)(number)) for number in range(1, 9)]
+    assert factors == [1, 1, 0.5, 0.5, 0.25, 0.25, 0.25, 0.25]

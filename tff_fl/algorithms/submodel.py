@@ -14,12 +14,12 @@ from tff_fl.local.optimizers import ClientOptimizer, Optimizer, Schedule
 from tff_fl.rounds import Privacy, Rule
 from tff_fl.rounds.aggregation import Aggregation, Aggregator
 from tff_fl.rounds.client_update import ClientUpdate
-from tff_fl.rounds.ensemble import Ensemble
 from tff_fl.rounds.info import describe
 from tff_fl.rounds.round import BuiltProcess, Round
-from tff_fl.rounds.rule_chain import RuleChain
+from tff_fl.rounds.rule_chain import RuleChain, train_narrower
 from tff_fl.rounds.server import Server
-from tff_fl.rounds.tiers import TierKeeps, TierOf, Tiers
+from tff_fl.rounds.submodels import tiers_for
+from tff_fl.rounds.tiers import TierKeeps, TierOf
 from tff_fl.slicing.selection import Selection
 from tff_fl.stores.store import Store
 
@@ -31,6 +31,7 @@ def build_submodel_fed_avg(
     client_optimizer: Optimizer,
     keep: TierKeeps | None = None,
     tier_of: TierOf | None = None,
+    tier_layers: Sequence[str] = (),
     selection: Selection = "random",
     average: str = "holders",
     rescale: str = "sqrt",
@@ -58,10 +59,12 @@ def build_submodel_fed_avg(
       model_fn: Builds the server's model, as for `build_fed_avg`.
       submodel_fn: Builds the clients' model, in place of `keep`: the same layers, with fewer units.
       keep: A fraction of every hidden layer, or {layer: units or fraction}. A list gives tiers.
-      tier_of: A TensorFlow function from a client's id to its tier. By default `id % len(keep)`.
-      selection: "random", "shared", "static", "rolling", "importance", "blocks", or a TensorFlow
-        function from a `slicing.SelectionContext` to {group: indices}. With "blocks", the state
-        holds disjoint narrow models, and `get_model_weights` gives their ensemble.
+      tier_of: A `data.ClientTiers`, or a TensorFlow function from a client's id to its tier. By
+        default `id % len(keep)`.
+      tier_layers: Layers that exist once for each tier, by name or by class, with `*` for any text.
+      selection: "random", "shared", "static", "rolling", "importance", "pool", "blocks", or a
+        TensorFlow function from a `slicing.SelectionContext` to {group: indices}. With "blocks",
+        the state holds disjoint narrow models, and `get_model_weights` gives their ensemble.
       average: "holders", as above: an entry that nobody held keeps its value and its optimizer
         slots. Or "cohort", which divides by sum(p_i).
       rescale: While a client trains, multiplies the input of each layer that sums over a cut axis
@@ -71,14 +74,14 @@ def build_submodel_fed_avg(
     With a TFF factory as `aggregator`, or with `privacy`, clients pad their updates to full size.
     """
     info = describe(build_submodel_fed_avg, locals())
-    spec = ModelSpec(model_fn, seed)
-    tiers = Tiers(spec, submodel_fn, keep, tier_of, selection, average, rescale)
+    sizes = ModelSpec(model_fn, seed), submodel_fn, keep, tier_of
+    tiers = tiers_for(*sizes, selection, average, rescale, tier_layers, train_narrower(rules))
+    chain = RuleChain(tiers.spec, rules, population)
     client_update = ClientUpdate(
         tiers,
-        RuleChain(spec, rules, population),
+        chain,
         Aggregation(tiers, client_weighting, aggregator, privacy),
         ClientOptimizer(client_optimizer, client_learning_rate_decay, client_schedule),
     )
-    the_round = Round(client_update, Server(spec, server_optimizer, server_schedule))
-    ensemble = Ensemble(tiers) if selection == "blocks" else None
-    return the_round.process(Widths(tiers, ensemble).added_to(info), store, ensemble)
+    the_round = Round(client_update, Server(tiers.spec, server_optimizer, server_schedule))
+    return the_round.process(Widths(tiers, chain).added_to(info), store)

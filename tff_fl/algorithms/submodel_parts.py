@@ -23,7 +23,8 @@ from tff_fl.rounds.holding import Holding
 from tff_fl.rounds.messages import Upload
 from tff_fl.rounds.rule_chain import RuleChain
 from tff_fl.rounds.server import Server
-from tff_fl.rounds.tiers import TierKeeps, TierOf, Tiers
+from tff_fl.rounds.submodels import tiers_for
+from tff_fl.rounds.tiers import TierKeeps, TierOf
 from tff_fl.rounds.tracing import at_clients, type_of
 from tff_fl.slicing.selection import Selection
 
@@ -45,6 +46,11 @@ def build_select(
     The arguments are those of `build_submodel_fed_avg`. With "blocks", read the model with the
     `get_model_weights` of a process that has the round's `selection`, `keep` and `rescale`.
     """
+    if selection == "blocks" and isinstance(keep, list | tuple) and len(keep) > 1:
+        raise ValueError(
+            "In a round of your own, the selection 'blocks' needs clients of one size. Give one "
+            "keep, or use build_submodel_fed_avg."
+        )
     spec = ModelSpec(model_fn, seed)
     return _holding(spec, submodel_fn, keep, tier_of, selection=selection).build_select()
 
@@ -139,7 +145,7 @@ def _holding(
     **options: Any,
 ) -> Holding:
     if submodel_fn is not None or keep is not None or tier_of is not None:
-        return Tiers(spec, submodel_fn, keep, tier_of, **options)
+        return tiers_for(spec, submodel_fn, keep, tier_of, **options)
     whole = Holding(spec)
     whole.by_holders = mean.by_holders(options.get("average", "cohort"))
     return whole

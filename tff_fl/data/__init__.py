@@ -1,5 +1,6 @@
 """Files -> clients: readers, partitions, windows and sampling. See docs/data.md."""
 
+from tff_fl.data.client_tiers import ClientTiers
 from tff_fl.data.clients.federated_data import FederatedData
 from tff_fl.data.clients.population import Population
 from tff_fl.data.clients.scaling import Scaling
@@ -11,6 +12,7 @@ from tff_fl.data.tables.labelled_table import from_frame
 from tff_fl.data.text.speeches import SpeechData, load_speeches
 
 __all__ = [
+    "ClientTiers",
     "FederatedData",
     "Population",
     "Scaling",

@@ -34,8 +34,10 @@ def from_arrays(
     num_clients: int | None = None,
     dirichlet_alpha: float | None = None,
     test_by_client: bool = False,
+    test_clients: int | None = None,
     validation_fraction: float = 0.0,
     scale_features: bool = True,
+    scale_channels: bool = False,
     seed: int = 0,
 ) -> FederatedData:
     """Makes clients of arrays that have one example per row.
@@ -60,6 +62,8 @@ def from_arrays(
         validation_fraction,
         scale_features,
         seed,
+        scale_channels,
+        test_clients,
     )
     pool = Pool("The data", np.asarray(x), as_array(y))
     if clients is not None:

@@ -30,12 +30,14 @@ def load(
     num_clients: int | None = None,
     dirichlet_alpha: float | None = None,
     test_by_client: bool = False,
+    test_clients: int | None = None,
     background: int | None = None,
     validation_fraction: float = 0.0,
     client_column: str | None = None,
     label_column: str | None = None,
     feature_columns: Sequence[str] | None = None,
     scale_features: bool = True,
+    scale_channels: bool = False,
     decimal: str | None = None,
     infinite_as_missing: bool = False,
     seed: int = 0,
@@ -53,12 +55,14 @@ def load(
       dirichlet_alpha: The lower, the fewer clients share a class. By default 0.5.
       test_by_client: For all partitions but the natural one. Deals the test examples to the clients
         too, in each one's own class proportions.
+      test_clients: Keeps the test examples of only so many clients, which the seed draws.
       background: The value of blank pixels, 0 (the default) or 1, whichever the file has.
       validation_fraction: The share of the training clients to hold out.
       client_column: A table's column of client names. By default "client" or "client_id", if any.
       label_column: By default "label", "class", "target" or "y".
       feature_columns: By default all other columns, less running numbers, dates and free text.
       scale_features: Standardises a table's features by their training mean and deviation.
+      scale_channels: Likewise for each colour channel of images.
       decimal: A table's decimal mark, "." or ",", where its numbers leave that open.
       infinite_as_missing: Reads a table's infinite features as missing, instead of refusing them.
       seed: Decides the test split, the partition and the validation clients.
@@ -75,6 +79,8 @@ def load(
         validation_fraction,
         scale_features,
         seed,
+        scale_channels,
+        test_clients,
     )
     if background not in (None, 0, 1):
         raise ValueError(f"background must be 0 or 1, not {background!r}.")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow_federated as tff
 
+from tff_fl.data import Population
 from tff_fl.evaluation.moments import MeasuredModel, Moments, Place, learning_norms, pooled
 from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
 from tff_fl.rounds.client import Client, client_type
@@ -25,6 +26,8 @@ from tff_fl.rounds.tracing import (
     type_of,
     zeros,
 )
+
+_SAMPLED_CLIENTS, _BATCH_SIZE = 50, 100
 
 
 class _Pass(NamedTuple):
@@ -79,6 +82,15 @@ def recompute_batch_norm(
             for position, value in zip(place, (moments.mean, moments.variance), strict=True):
                 statistics[position] = value.astype(np.asarray(statistics[position]).dtype)
     return ModelWeights(list(weights.trainable), statistics)
+
+
+def refreshed(
+    model_fn: ModelFn, weights: ModelWeights, train: Population, seed: int
+) -> ModelWeights:
+    """`recompute_batch_norm` on a sample of the clients, the same in every round."""
+    ids = train.sample(min(len(train), _SAMPLED_CLIENTS), seed=seed, round=0)
+    clients = (Client(id, train.dataset(id, _BATCH_SIZE, seed=seed)) for id in ids)
+    return recompute_batch_norm(model_fn, weights, clients)
 
 
 def _build_pass(spec: ModelSpec, places: list[Place]) -> tff.Computation:

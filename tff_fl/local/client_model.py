@@ -10,9 +10,11 @@ from tff_fl import private_api, seeds
 from tff_fl.local import fast_recurrence, strided_convolutions
 from tff_fl.local.model_spec import ModelFn, ModelWeights, build_model
 from tff_fl.local.objective import Batch
+from tff_fl.local.substitution import substituted
 from tff_fl.shapes import with_shape
 
 Carry = TypeVar("Carry")
+LossHook = Callable[[Any, tf.Tensor], tf.Tensor]
 _FAR_AHEAD = 2**62
 
 
@@ -43,15 +45,22 @@ class ClientModel:
         self._generator = generator or tf.random.Generator.from_state([0, 0, 0], "philox")
         self.side_generator = tf.random.Generator.from_state([0, 0, 0], "philox")
 
+    def train_instead(self, variables: Sequence[tf.Variable]) -> None:
+        """`variables` are the model's trainable ones, in any order and among others."""
+        self.variables = ModelWeights(list(variables), self.variables.non_trainable)
+
     def load(
         self, weights: ModelWeights, seed: int, round_number: tf.Tensor, client_id: tf.Tensor
     ) -> None:
         """Takes on `weights`, and the dropout masks of this seed, round and client."""
         assign(self.variables.trainable, weights.trainable)
         self.load_untrained(weights.non_trainable)
+        self.reset_tallies()
+        self.reseed(seed, round_number, client_id)
+
+    def reset_tallies(self) -> None:
         for variable in self._tallies():  # Keras counts some among the weights.
             variable.assign(tf.zeros_like(variable))
-        self.reseed(seed, round_number, client_id)
 
     def reseed(self, seed: int, round_number: tf.Tensor, client_id: tf.Tensor) -> None:
         if private_api.random_layers(self.keras_model):
@@ -68,6 +77,13 @@ class ClientModel:
     def __call__(self, x: Any, training: bool) -> Any:
         with private_api.drawing_from(self.keras_model, self._generator):
             return self._model.predict_on_batch(x, training)
+
+    def run_with(self, trainable: Sequence[tf.Tensor], x: Any, training: bool) -> Any:
+        """Its outputs with tensors in place of its variables. Gradients reach them."""
+        tensor_of = dict(zip(map(id, self.variables.trainable), trainable, strict=True))
+        own = [tensor_of[id(variable)] for variable in self.keras_model.trainable_variables]
+        with substituted(self.keras_model, own):
+            return self(x, training)
 
     def weights(self) -> ModelWeights:
         return tf.nest.map_structure(lambda variable: variable.read_value(), self.variables)
@@ -87,7 +103,7 @@ class ClientModel:
     def gradients(
         self,
         batch: Batch,
-        changed: Callable[[Any, tf.Tensor], tf.Tensor] | None = None,
+        changed: LossHook | None = None,
         factors: Sequence[Any] | None = None,
         measured: bool = True,
     ) -> list[Any]:
@@ -96,14 +112,24 @@ class ClientModel:
         An unused weight's gradient is zero, and an embedding's is `tf.IndexedSlices`.
         """
         with tf.GradientTape() as tape:
-            outputs = self(batch.x, training=True)
-            if measured:
-                total = self._model.measure(batch, outputs, factors)
-            if changed or not measured:
-                penalties, loss = self.keras_model.losses, self.loss(batch, outputs)
-                terms = [changed(outputs, loss) if changed else loss, *penalties]
-                total = tf.add_n(private_api.in_common_dtype(terms))
+            total = self.total_loss(batch, changed, factors, measured)
         return tape.gradient(total, self.variables.trainable, unconnected_gradients="zero")
+
+    def total_loss(
+        self, batch: Batch, changed: LossHook | None, factors: Sequence[Any] | None, measured: bool
+    ) -> tf.Tensor:
+        outputs = self(batch.x, training=True)
+        if measured:
+            total = self.measure(batch, outputs, factors)
+        if changed or not measured:
+            penalties, loss = self.keras_model.losses, self.loss(batch, outputs)
+            terms = [changed(outputs, loss) if changed else loss, *penalties]
+            total = tf.add_n(private_api.in_common_dtype(terms))
+        return total
+
+    def measure(self, batch: Batch, outputs: Any, factors: Sequence[Any] | None = None) -> Any:
+        """The loss of the model's latest call, which also goes into the metrics."""
+        return self._model.measure(batch, outputs, factors)
 
     def evaluate(self, dataset: tf.data.Dataset) -> None:
         def one_batch(count: tf.Tensor, element: Any) -> tf.Tensor:
@@ -113,7 +139,7 @@ class ClientModel:
         fold(dataset, one_batch, tf.constant(0))
 
     def evaluate_batch(self, batch: Batch) -> None:
-        self._model.measure(batch, self(batch.x, training=False))
+        self.measure(batch, self(batch.x, training=False))
 
     @contextlib.contextmanager
     def aside(self, trainable: Sequence[Any] | None = None) -> Iterator[None]:

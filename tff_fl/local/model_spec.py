@@ -1,6 +1,7 @@
 """Everything that a builder needs to know of a `model_fn`, read from an eager model."""
 
 import contextlib
+import copy
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -62,6 +63,16 @@ class ModelSpec:
         )
         self.statistic_positions = _statistic_positions(self.keras_model)
         self.delta_specs = self.changeable(self.weight_specs)
+
+    def with_copies_of(self, weights: Sequence[tf.Variable]) -> "ModelSpec":
+        """A spec whose trainable weights end in copies of these, which Keras's model lacks."""
+        longer, (trainable, others) = copy.copy(self), self.variables
+        with private_api.eagerly():
+            longer.variables = ModelWeights([*trainable, *map(tf.Variable, weights)], others)
+        specs = [tf.TensorSpec(each.shape, each.dtype) for each in longer.variables.trainable]
+        longer.weight_specs = self.weight_specs._replace(trainable=specs)
+        longer.delta_specs = longer.changeable(longer.weight_specs)
+        return longer
 
     def changeable(self, weights: ModelWeights) -> Delta:
         """The weights that training can change."""

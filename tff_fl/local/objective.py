@@ -11,6 +11,12 @@ from tff_fl.autograph import converted
 from tff_fl.local.label_rank import takes_flat_labels
 
 _Reduction = tf.keras.losses.Reduction
+_DISTANCES = (
+    tf.keras.losses.MeanSquaredError,
+    tf.keras.losses.MeanAbsoluteError,
+    tf.keras.losses.Huber,
+    tf.keras.losses.LogCosh,
+)
 
 
 class Batch(NamedTuple):
@@ -103,6 +109,17 @@ class Objective:
                 values.append(total * tf.cast(factors[at] / _real(batch.size), total.dtype))
         return values
 
+    def towards(self, batch: Batch, outputs: Any, teacher: Any) -> tf.Tensor:
+        """The loss with what the `teacher`'s outputs predict in place of the labels."""
+        if self.is_joint and tf.nest.is_nested(outputs):
+            raise ValueError(
+                "A teacher's outputs need a loss for each output. Give a list of them."
+            )
+        parts = self.losses, self.heads(batch, outputs), tf.nest.flatten(teacher)
+        return self.total(
+            [head and _soft(loss, head, t) for loss, head, t in zip(*parts, strict=True)], []
+        )
+
     def total(self, values: Sequence[Any], penalties: Sequence[tf.Tensor]) -> tf.Tensor:
         terms = [
             value if weight == 1 else value * weight
@@ -150,6 +167,28 @@ def _head(labels: Any, output: Any, weights: Any) -> Head:
     if tf.nest.is_nested(labels):
         return Head(labels, *private_api.matched_and_masked(output, output, weights)[1:])
     return Head(*private_api.matched_and_masked(labels, output, weights))
+
+
+def _soft(loss: tf.keras.losses.Loss, head: Head, teacher: tf.Tensor) -> tf.Tensor:
+    kinds, labels = tf.keras.losses, tf.stop_gradient(teacher)
+    by_class = isinstance(loss, kinds.SparseCategoricalCrossentropy | kinds.CategoricalCrossentropy)
+    config = loss.get_config() if by_class or isinstance(loss, kinds.BinaryCrossentropy) else {}
+    if config.get("from_logits"):
+        labels = tf.nn.softmax(labels, config.get("axis", -1)) if by_class else tf.sigmoid(labels)
+    if isinstance(loss, kinds.SparseCategoricalCrossentropy):
+        if (ignored := config["ignore_class"]) is not None:
+            flat = tf.reshape(head.labels, tf.shape(labels)[:-1])
+            counts = tf.not_equal(flat, tf.cast(ignored, flat.dtype))
+            share = tf.reduce_mean(tf.cast(counts, labels.dtype))
+            share = 1 if loss.reduction == _Reduction.SUM else share
+            labels *= tf.math.divide_no_nan(tf.cast(counts, labels.dtype), share)[..., tf.newaxis]
+        loss = kinds.CategoricalCrossentropy(config["from_logits"], reduction=loss.reduction)
+    elif not config and not isinstance(loss, _DISTANCES):
+        raise ValueError(
+            f"{type(loss).__name__} cannot take a teacher's outputs as labels. Use a "
+            "cross-entropy, or a squared, absolute, Huber or log-cosh error."
+        )
+    return head._replace(labels=labels).loss(loss)
 
 
 def _counted_terms(loss: tf.keras.losses.Loss, head: Head) -> tf.Tensor | None:

@@ -1,6 +1,6 @@
 """Keras model factories. Classifiers give logits, and every hidden layer has a stable name."""
 
-from tff_fl.models.convolutional import cnn, cnn_dropout
+from tff_fl.models.convolutional import cnn, cnn_batch_norm, cnn_dropout, cnn_wide
 from tff_fl.models.fully_connected import mlp, two_nn
 from tff_fl.models.language import next_word
 from tff_fl.models.recurrent import gru, lstm
@@ -8,7 +8,9 @@ from tff_fl.models.resnet import resnet18, resnet34
 
 __all__ = [
     "cnn",
+    "cnn_batch_norm",
     "cnn_dropout",
+    "cnn_wide",
     "gru",
     "lstm",
     "mlp",

@@ -1,5 +1,6 @@
 """What a round is made of, for a rule or a round of your own. See docs/rules.md."""
 
+from tff_fl.local.layer_names import weights_of_layers
 from tff_fl.local.objective import Batch
 from tff_fl.rounds.client import client_type
 from tff_fl.rounds.info import Process, ProcessInfo, Trained, Variant
@@ -30,4 +31,5 @@ __all__ = [
     "learning_process",
     "local_computation",
     "round_metrics",
+    "weights_of_layers",
 ]

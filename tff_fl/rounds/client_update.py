@@ -124,12 +124,16 @@ class ClientUpdate:
         trained, statistics = local.zeroed_in(Delta(trained, statistics))
         weight = self.aggregation.weight_of(visit.work.examples)
         unchanged = self._on_the_wire(self._upload(visit, Delta(trained, statistics), weight))
-        given = Update(list(trained), weight, size_in_bytes(unchanged.delta.trainable))
+        spare = Delta(holding.spare_bytes(tier, before.trainable), statistics)
+        spare_bytes = sum(tf.nest.flatten(local.left_out_of(spare).trainable))
+        plain_bytes = size_in_bytes(unchanged.delta.trainable)
+        unsent = 0 if self.aggregation.is_padded else spare_bytes
+        given = Update(list(trained), weight, plain_bytes - unsent if unsent else plain_bytes)
         if self.rules.has("update"):
-            in_use = holding.in_use(visit.received.trainable, visit.indices)
+            in_use = holding.in_use(tier, visit.received.trainable, visit.indices)
             in_use = local.zeroed_in(Delta(in_use, statistics)).trainable
             given = given._replace(sent=in_use, index_bytes=tf.zeros([], tf.int64))
-        visit.exchange = exchange = Exchange(holding, visit.indices, before.trainable, total)
+        visit.exchange = exchange = Exchange(visit.cut, before.trainable, total)
         update = visit.call("update", given)
         self.aggregation.require_fit(self.rules, visit.messages)
         if local:
@@ -151,8 +155,11 @@ class ClientUpdate:
 
         upload = self._upload(visit, delta, weight)
         received, sent = holding.traffic(self._downloaded(inputs), self._on_the_wire(upload))
-        bytes_up = size_in_bytes((sent, messages)) - given.bytes + update.bytes
+        bytes_up = size_in_bytes((sent, messages)) - plain_bytes + update.bytes
         bytes_down = size_in_bytes((received, visit.downloads))
+        if spare_bytes:
+            bytes_up -= spare_bytes * WeightShaped(messages, before.trainable).count
+            bytes_down -= spare_bytes * (1 + WeightShaped(visit.downloads, before.trainable).count)
         untrained = enumerate(visit.received.non_trainable)
         frozen = [value for at, value in untrained if at not in spec.statistic_positions]
         report = Report(

@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 
 class Holding:
-    """`Tiers` and `KeyedRows` override what differs for them. `indices` are those of a `Slice`."""
+    """Its subclasses override what differs for them. `indices` are those of a `Slice`."""
 
     listed_tiers = 0  # How many tiers get a report of their own.
     by_holders = False  # Whether an entry is averaged over its holders, or over the cohort.
@@ -30,8 +30,17 @@ class Holding:
     selects_by_data = False  # Whether a client's part depends on its training examples.
 
     def __init__(self, spec: ModelSpec) -> None:
-        self.spec = spec
+        self.spec = self.model_spec = spec  # `spec` may gain weights that the Keras model lacks.
+        self.by_tier: list[tf.Variable] = []  # The weights that exist once per tier.
         self.widths: dict[str, int] = {}  # The full size of each group that is cut.
+
+    def as_model(self, stored: ModelWeights) -> ModelWeights:
+        """The weights of the server's Keras model, from those in its state."""
+        return stored
+
+    def from_model(self, weights: ModelWeights) -> ModelWeights:
+        """Undoes `as_model`."""
+        return weights
 
     def slice_type(self) -> tff.Type:
         round_spec = tf.TensorSpec([], tf.int32)
@@ -68,8 +77,23 @@ class Holding:
         """How many units the tier holds of each group that is cut."""
         return {}
 
+    def trained_models(self, tier: int) -> list[tf.keras.Model]:
+        """Like those that a client of the tier steps for each batch, rules aside."""
+        return [self.spec.keras_model]
+
+    def inside(self, tier: int) -> list[int]:
+        """The narrower tiers that fit into this one, each size once."""
+        return []
+
     def narrower(self, tier: int) -> list[Keep]:
         return []
+
+    def seen_at(self, tier: int, kept: dict[str, int], weights: Weights) -> tuple[Weights, Weights]:
+        """For the narrower model of `kept` units: the weights to cut, and those that it has alone.
+
+        Both lists are in the order of the model's trainable weights, with None for the other's.
+        """
+        return weights, [None] * len(weights)
 
     def gather(self, weights: Weights, indices: Any) -> Weights:
         """The client's part of a list that is shaped like the trainable weights."""
@@ -92,9 +116,13 @@ class Holding:
         """Masks that broadcast to each weight."""
         return tf.nest.map_structure(lambda _: tf.constant(True), self.spec.delta_specs)
 
-    def in_use(self, weights: Weights, indices: Any) -> Weights:
+    def in_use(self, tier: int, weights: Weights, indices: Any) -> Weights:
         """Masks of the client's size, true where its weights stand for some of the server's."""
         return [tf.ones(weight.shape, tf.bool) for weight in weights]
+
+    def spare_bytes(self, tier: int, weights: Weights) -> list[int]:
+        """By trainable weight, those of the client's that stand for nothing and never travel."""
+        return [0] * len(weights)
 
     def packed(self, upload: Upload) -> Upload:
         """In the form that `build_mean` takes."""

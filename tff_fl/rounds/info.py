@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
 import tensorflow as tf
 
 from tff_fl.data import Population
@@ -84,6 +85,9 @@ class ProcessInfo:
     The other fields are the builders' own, so keep them in a copy and do not make them yourself.
     `client_states` ties the process to its store, `personal` gives the clients' personal models,
     and `choices` gives what a user's `selection` and `tier_of` decide, for a run to compare.
+    `tiers_of` gives the tiers of an array of ids, and `stale_statistics` says that BatchNorm's do
+    not fit the weights that are evaluated. From the spec of a batch's inputs, `operations` gives
+    those of training on one example, by tier.
     """
 
     name: str
@@ -103,6 +107,13 @@ class ProcessInfo:
         default=None, repr=False
     )
     summary: str = dataclasses.field(default="", repr=False)
+    tiers_of: Callable[[np.ndarray], np.ndarray] | None = dataclasses.field(
+        default=None, repr=False
+    )
+    operations: Callable[[Any], Sequence[float]] | None = dataclasses.field(
+        default=None, repr=False
+    )
+    stale_statistics: bool = dataclasses.field(default=False, repr=False)
 
 
 def whole_model(model_fn: ModelFn, weights: ModelWeights) -> Variant:

@@ -96,8 +96,8 @@ class KeyedRows(Holding):
 
         return self._with_table(super().held(indices), own_rows)
 
-    def in_use(self, weights: Weights, indices: Any) -> Weights:
-        masks = Delta(super().in_use(weights, indices), self.spec.delta_specs.statistics)
+    def in_use(self, tier: int, weights: Weights, indices: Any) -> Weights:
+        masks = Delta(super().in_use(tier, weights, indices), self.spec.delta_specs.statistics)
         is_key = indices[:, None] < self._keyed.no_key
         return self._with_table(masks, lambda rows: rows & is_key).trainable
 

@@ -1,23 +1,21 @@
 """The narrower model that lies inside a client's own."""
 
-from typing import Any
-
-import tensorflow as tf
-
 from tff_fl import private_api
 from tff_fl.local.client_model import ClientModel
 from tff_fl.local.model_spec import ModelWeights
 from tff_fl.rounds.holding import Holding
 from tff_fl.rounds.rule import Weights
-from tff_fl.slicing import plan_submodel
+from tff_fl.shapes import with_shape
+from tff_fl.slicing.inner import Inner
 from tff_fl.slicing.keep import Keep
+from tff_fl.slicing.plan import layout_of, plan_submodel
 
 
 def narrower_model(
-    holding: Holding, tier: int, own: ClientModel, indices: Any, weights: Weights, keep: Keep
+    holding: Holding, tier: int, own: ClientModel, weights: Weights, keep: Keep
 ) -> tuple[ClientModel, Weights]:
     """A model of that size, and its share of `weights`: the first of the client's units."""
-    spec, held = holding.spec, holding.kept(tier)
+    spec, held = holding.model_spec, holding.kept(tier)
     with private_api.outside_the_trace():
         plan = plan_submodel(spec.keras_model, keep)
         model = ClientModel(
@@ -30,15 +28,10 @@ def narrower_model(
             f"predict(keep={keep}) needs more units of {wider[0]!r} than the {held[wider[0]]} that "
             "the client holds. Take the sizes from client.narrower."
         )
-    units = {
-        group: tf.ensure_shape(indices[group][:count], [count])
-        if group in held
-        else tf.range(count)
-        for group, count in plan.kept.items()
-    }
-    values = spec.to_keras_order(ModelWeights(weights, own.weights().non_trainable))
-    if held:
-        values = plan.scatter(values, indices)
-    narrow = spec.from_keras_order(plan.gather(values, units))
+    shared, alone = holding.seen_at(tier, wanted, weights)
+    inner = Inner(layout_of(plan), held, {group: range(n) for group, n in plan.kept.items()})
+    values = spec.to_keras_order(ModelWeights(shared, own.weights().non_trainable))
+    narrow = spec.from_keras_order(inner.gather(values))
     model.load_untrained(narrow.non_trainable)
-    return model, narrow.trainable
+    pairs = zip(narrow.trainable, alone, model.variables.trainable, strict=True)
+    return model, [with_shape(its if cut is None else cut, like.shape) for cut, its, like in pairs]

@@ -13,9 +13,10 @@ import tensorflow_federated as tff
 from tff_fl.local.model_spec import ModelWeights
 from tff_fl.nests import Tensors
 from tff_fl.rounds.client import Client
-from tff_fl.rounds.ensemble import Ensemble
+from tff_fl.rounds.holding import Holding
 from tff_fl.rounds.info import ProcessInfo
-from tff_fl.rounds.tracing import plain_computation
+from tff_fl.rounds.rule_chain import RuleChain
+from tff_fl.rounds.tracing import local_computation, plain_computation
 from tff_fl.stores.index import mark_of
 from tff_fl.stores.store import Store
 
@@ -52,20 +53,21 @@ def with_info(
 
 
 def weight_accessors(
-    initialize: tff.Computation, ensemble: Ensemble | None = None
+    initialize: tff.Computation, holding: Holding | None = None, rules: RuleChain | None = None
 ) -> tuple[tff.Computation, tff.Computation]:
     state_type = initialize.type_signature.result.member
 
-    @plain_computation(state_type)
-    def get_weights(state: Any) -> ModelWeights:
-        weights = state.global_model_weights
-        return ensemble.joined(weights) if ensemble else weights
+    runs_hooks = rules is not None and rules.has("evaluated_weights")
 
-    @plain_computation(state_type, state_type.global_model_weights)
+    @(local_computation if runs_hooks else plain_computation)(state_type)
+    def get_weights(state: Any) -> ModelWeights:
+        weights = rules.evaluated_weights(state) if rules else state.global_model_weights
+        return holding.as_model(weights) if holding else weights
+
+    @plain_computation(state_type, get_weights.type_signature.result)
     def set_weights(state: Any, weights: ModelWeights) -> Any:
-        return state._replace(
-            global_model_weights=ensemble.parted(weights) if ensemble else weights
-        )
+        stored = holding.from_model(weights) if holding else weights
+        return state._replace(global_model_weights=stored)
 
     return get_weights, set_weights
 
@@ -78,11 +80,14 @@ class StatefulProcess(Generic[State]):
     """
 
     def __init__(
-        self, pure: tff.templates.IterativeProcess, info: ProcessInfo, ensemble: Ensemble | None
+        self,
+        pure: tff.templates.IterativeProcess,
+        info: ProcessInfo,
+        accessors: tuple[tff.Computation, tff.Computation],
     ) -> None:
         assert info.client_states is not None
         self._pure, self._states = pure, info.client_states
-        self.get_model_weights, self.set_model_weights = weight_accessors(pure.initialize, ensemble)
+        self.get_model_weights, self.set_model_weights = accessors
         self.info = self.get_model_weights.info = info
 
     @property

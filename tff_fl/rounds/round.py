@@ -1,6 +1,7 @@
 """The round of every builder but gossip: select, client update, mean, server update."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,8 +12,8 @@ from tff_fl.aggregators import Mean
 from tff_fl.rounds import metrics, personal, process
 from tff_fl.rounds.client import client_type
 from tff_fl.rounds.client_update import ClientUpdate
-from tff_fl.rounds.ensemble import Ensemble
 from tff_fl.rounds.info import ProcessInfo
+from tff_fl.rounds.operations import training_operations
 from tff_fl.rounds.rule_server import build_rules_step
 from tff_fl.rounds.server import Server
 from tff_fl.rounds.tracing import at_clients, type_of
@@ -74,19 +75,18 @@ class Round:
             types.append(at_clients(type_of(list(map(tf.TensorSpec.from_tensor, flat)))))
         return tff.federated_computation(function, *types, *further)
 
-    def process(
-        self, info: ProcessInfo, store: Store | None = None, ensemble: Ensemble | None = None
-    ) -> BuiltProcess:
+    def process(self, info: ProcessInfo, store: Store | None = None) -> BuiltProcess:
         for link in self._rules.links:
             link.rule.check_aggregator(info.settings.get("aggregator", Mean()))
+        self._require_fit()
         info = self.completed(info, store)
+        accessors = process.weight_accessors(self.initialize, self._holding, self._rules)
         if info.client_states:
             pure = self.computation(lambda state, clients, states: self(state, clients, states))
             pure = tff.templates.IterativeProcess(self.initialize, pure)
-            return process.StatefulProcess(pure, info, ensemble)
+            return process.StatefulProcess(pure, info, accessors)
         output = tff.learning.templates.LearningProcessOutput
         next_round = self.computation(lambda state, clients: output(*self(state, clients)[:2]))
-        accessors = process.weight_accessors(self.initialize, ensemble)
         return process.with_info(self.initialize, next_round, *accessors, info)
 
     def completed(self, info: ProcessInfo, store: Store | None) -> ProcessInfo:
@@ -104,11 +104,28 @@ class Round:
             )
         elif store is not None:
             raise ValueError("No rule keeps state on clients, so nothing would go into store.")
-        info = dataclasses.replace(info, client_states=states)
+        info = dataclasses.replace(
+            info,
+            client_states=states,
+            stale_statistics=self._rules.has("evaluated_weights"),
+            operations=functools.partial(training_operations, self._holding, self._rules),
+        )
         if not self._rules.is_personal:
             return info
         models = personal.PersonalModels(self._client, self.inputs, self.computation, states)
         return dataclasses.replace(info, personal=models)
+
+    def _require_fit(self) -> None:
+        holding, tiers = self._holding, range(self._holding.listed_tiers)
+        for link in self._rules.links:
+            if link.rule.trains_narrower and not any(map(holding.narrower, tiers)):
+                raise ValueError(
+                    f"The rule {link.name} trains the narrower tiers' models inside a client's, "
+                    "and there are none. Use build_submodel_fed_avg with tiers, such as "
+                    "keep=[0.25, 1.0], and a selection such as 'static'."
+                )
+            if not set(map(id, link.local)).isdisjoint(map(id, holding.by_tier)):
+                raise ValueError("A layer cannot be both local and in tier_layers. Choose one.")
 
     def _needs_rules_step(self) -> bool:
         return self._rules.has("mean") or any(link.tallies for link in self._rules.links)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -56,6 +56,9 @@ class Rule:
     the model wherever it occurs in a state or a message, so a rule needs no code for submodels.
     """
 
+    # Whether it trains the models of `client.narrower`. A client then fetches their `tier_layers`.
+    trains_narrower: ClassVar[bool] = False
+
     @property
     def name(self) -> str:
         """What its metrics and its state are filed under: the class's name in snake case."""
@@ -63,6 +66,13 @@ class Rule:
 
     def check_aggregator(self, aggregator: object) -> None:
         """Raises a `ValueError` if the rule has no meaning under the builder's aggregator."""
+
+    def operations(self, own: float, narrower: Sequence[float]) -> float:
+        """How many operations it adds, on average, to a client's training on one example.
+
+        `own` are those of the client's model, and `narrower` those of each of `client.narrower`.
+        """
+        return 0
 
     def client_state(self, weights: Weights) -> Tensors:
         """The tensors that each client starts with, and then keeps as `client.state`.
@@ -100,6 +110,10 @@ class Rule:
     def mean(self, server: RuleServer, mean: Weights) -> Weights:
         """The cohort's combined update, along which the server's optimizer steps."""
         return mean
+
+    def evaluated_weights(self, state: Any, weights: Weights) -> Weights:
+        """The weights to evaluate and save, given the server's and this rule's state there."""
+        return weights
 
     def personal_weights(self, client: RuleClient, weights: Weights) -> Weights:
         """The weights with which a client is evaluated on its own test data."""

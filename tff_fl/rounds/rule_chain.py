@@ -30,7 +30,7 @@ _HOOKS = (
     "mean",
     "personal_weights",
 )
-_LATER_HOOKS = ("local_weights", "personal_statistics")
+_LATER_HOOKS = ("local_weights", "personal_statistics", "evaluated_weights")
 _OTHER_METRICS = ("aggregator", "tiers", "train")
 
 
@@ -53,6 +53,11 @@ class Link:
         # A sum and a count for each metric that its clients report. Tracing adds them.
         self.tallies: dict[str, tf.Variable] = {}
         self.counted: set[str] = set()  # Those of them that are sums, and not means.
+
+    def state_in(self, state: Any) -> Any:
+        """This rule's part of the server's state."""
+        stored = getattr(state, "rules", {}).get(self.name, ())
+        return tf.nest.pack_sequence_as(self.server_state.template, tf.nest.flatten(stored))
 
     def has(self, hook: str) -> bool:
         return getattr(type(self.rule), hook) is not getattr(Rule, hook)
@@ -168,6 +173,14 @@ class RuleChain:
     def is_personal(self) -> bool:
         return bool(self.local) or self.has("personal_weights") or self.has("personal_statistics")
 
+    def evaluated_weights(self, state: Any) -> ModelWeights:
+        """Those of the server's state, as the hooks of that name leave them."""
+        trainable, others = state.global_model_weights
+        for link in self.links:
+            if link.has("evaluated_weights"):
+                trainable = link.call("evaluated_weights", link.state_in(state), list(trainable))
+        return ModelWeights(trainable, others)
+
     def client_states_for(self, weights: ModelWeights) -> dict[str, Any]:
         """`client_states`, for a run that starts from these weights."""
         if all(map(np.array_equal, *map(tf.nest.flatten, (weights, self._spec.variables)))):
@@ -194,6 +207,11 @@ class RuleChain:
                 "population=len(data.train)."
             )
         return self.population
+
+
+def train_narrower(rules: Sequence[Rule]) -> bool:
+    """Whether some rule does. It is asked before `RuleChain` has checked them."""
+    return any(isinstance(rule, Rule) and rule.trains_narrower for rule in tf.nest.flatten(rules))
 
 
 def _personal_epochs(links: list[Link]) -> int:

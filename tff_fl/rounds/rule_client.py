@@ -183,6 +183,14 @@ class RuleClient:
             batch, outputs = self.batch, self._visit.with_masks(outputs)
         return self._visit.model.loss(batch, outputs)
 
+    def soft_loss(self, outputs: Tensors, teacher: Tensors) -> tf.Tensor:
+        """`loss` on the step's batch, with what the `teacher`'s outputs predict as the labels.
+
+        That is distillation at temperature 1. No gradient flows into the teacher.
+        """
+        visit = self._visit
+        return visit.model.objective.towards(self.batch, visit.with_masks(outputs), teacher)
+
     def gradients_at(self, weights: Weights, batch: Batch | None = None) -> Weights:
         """The gradients at other weights, of the loss as all rules' `loss` hooks leave it.
 

@@ -41,7 +41,7 @@ class RuleServer:
     def __init__(
         self, rules: RuleChain, link: Link, state: Any, sums: RuleSums, is_private: bool
     ) -> None:
-        self.state: Any = _state_of(link, state)
+        self.state: Any = link.state_in(state)
         self._server = state
         self._rules, self._link, self._sums, self._is_private = rules, link, sums, is_private
         self._metrics: dict[str, tf.Tensor] = {}
@@ -115,7 +115,7 @@ def build_rules_step(rules: RuleChain, is_private: bool, *types: tff.Type) -> tf
             if link.has("mean"):
                 delta = link.call("mean", server, delta)
             if link.name in rules.server_states:
-                old = _state_of(link, state)
+                old = link.state_in(state)
                 new = link.alike("server.state", server.state, old)
                 states[link.name] = chosen(mean.usable, new, old)
             undefined = tf.constant(float("nan"), tf.float64)
@@ -130,8 +130,3 @@ def build_rules_step(rules: RuleChain, is_private: bool, *types: tff.Type) -> tf
         return states, mean._replace(delta=mean.delta._replace(trainable=delta)), metrics
 
     return step
-
-
-def _state_of(link: Link, state: Any) -> Any:
-    stored = getattr(state, "rules", {}).get(link.name, ())
-    return tf.nest.pack_sequence_as(link.server_state.template, tf.nest.flatten(stored))

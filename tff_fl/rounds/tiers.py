@@ -10,6 +10,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_fl import autograph, private_api
+from tff_fl.data import ClientTiers
 from tff_fl.local import model_checks
 from tff_fl.local.client_model import ClientModel
 from tff_fl.local.model_spec import (
@@ -26,10 +27,11 @@ from tff_fl.rounds.messages import Slice
 from tff_fl.rounds.rule import Weights
 from tff_fl.rounds.tracing import local_computation, type_of
 from tff_fl.shapes import with_shape
-from tff_fl.slicing import plan_submodel
 from tff_fl.slicing.indexing import Consecutive
-from tff_fl.slicing.keep import Keep
+from tff_fl.slicing.keep import Keep, kept_counts
+from tff_fl.slicing.layout import Layout
 from tff_fl.slicing.matching import plan_matching
+from tff_fl.slicing.plan import SubmodelPlan
 from tff_fl.slicing.selection import Selection
 
 TierKeeps = Keep | Sequence[Keep]
@@ -57,25 +59,33 @@ class Tiers(Holding):
         super().__init__(spec)
         self._submodel_fn = submodel_fn
         self.selection, self.rescale, self.by_holders = selection, rescale, mean.by_holders(average)
+        self._is_consecutive = selection in ("static", "blocks")
         self.keeps: list[Any] = list(keep) if isinstance(keep, list | tuple) else [keep]
         self.listed_tiers = len(self.keeps) if isinstance(keep, list | tuple) else 0
         if submodel_fn is not None:
             self.plans = [plan_matching(spec.keras_model, _checked_model(spec, submodel_fn))]
             self.keeps = [self.plans[0].kept]
         else:
-            self.plans = [plan_submodel(spec.keras_model, each) for each in self.keeps]
+            layout = Layout(spec.keras_model)
+            self.plans = [SubmodelPlan(layout, kept_counts(layout, each)) for each in self.keeps]
         if not self.plans:
             raise ValueError(
                 "keep is an empty list; give a size for each tier, such as [0.25, 1.0]."
             )
         if tier_of is not None and not self.listed_tiers:
             raise ValueError("tier_of needs tiers. Give keep as a list, such as [0.25, 1.0].")
+        self.dealt = tier_of if isinstance(tier_of, ClientTiers) else None
+        if self.dealt and self.dealt.count != len(self.plans):
+            raise ValueError(
+                f"The clients have {self.dealt.count} tiers, and keep has {len(self.plans)}. Give "
+                "a keep for each tier."
+            )
         self._tier_of = _traced(tier_of or (lambda client_id: client_id % len(self.plans)))
         # By name, as tf.data orders a mapping: TFF would swap the groups' indices otherwise.
         self.widths = dict(sorted(item for plan in self.plans for item in plan.widths.items()))
         sizes = [self.kept(tier) for tier in range(len(self.plans))]
         self.slices_differ = any(size != sizes[0] for size in sizes) or (
-            selection in ("random", "importance", "blocks") and sizes[0] != self.widths
+            selection in ("random", "importance", "blocks", "pool") and sizes[0] != self.widths
         )
 
     def tier(self, client_id: tf.Tensor) -> tf.Tensor:
@@ -87,6 +97,20 @@ class Tiers(Holding):
         ]
         with tf.control_dependencies([tf.Assert((tier >= 0) & (tier < count), message)]):
             return tf.identity(tier)
+
+    def summary(self) -> list[str]:
+        """What to tell the user of the tiers' models."""
+        return list(dict.fromkeys(map(str, self.plans)))
+
+    def trained_models(self, tier: int) -> list[tf.keras.Model]:
+        return [self.plans[tier].submodel()]
+
+    def tiers_of(self, ids: np.ndarray) -> np.ndarray:
+        if self.dealt:
+            return self.dealt.by_id[ids]
+        return tf.function(
+            lambda: tf.map_fn(self.tier, tf.constant(ids)), autograph=False
+        )().numpy()
 
     def in_tier(self, client_id: tf.Tensor, work: Callable[[int], Any]) -> Any:
         """Runs `work` for the client's tier. Dimensions that differ by tier come out unknown."""
@@ -106,29 +130,48 @@ class Tiers(Holding):
         @local_computation((type_of(self.spec.weight_specs), np.int32), np.int32)
         def select_fn(at_the_server: Any, client_id: tf.Tensor) -> Slice:
             weights, number = at_the_server
-            cut, indices = self.in_tier(
-                client_id, lambda t: self.cut(t, weights, number, client_id)
-            )
-            return Slice(cut, indices, number)
+
+            def cut(tier: int) -> Any:
+                return self.cut(tier, weights, self.chosen(tier, weights, number, client_id))
+
+            return Slice(*self.in_tier(client_id, cut), number)
 
         return select_fn
 
-    def cut(
+    def chosen(
         self, tier: int, weights: ModelWeights, round_number: Any, client_id: Any
+    ) -> dict[str, tf.Tensor]:
+        """The client's units in each group that its tier cuts."""
+        full = self.spec.to_keras_order(weights)
+        seed = self.spec.seed
+        return self.plans[tier].indices(seed, round_number, client_id, self.selection, full)
+
+    def cut(
+        self, tier: int, weights: ModelWeights, chosen: dict[str, tf.Tensor]
     ) -> tuple[ModelWeights, Any]:
         """The narrow weights and their indices, which name the same groups in every tier."""
-        if self.selection == "blocks" and len(self.plans) > 1:
-            raise ValueError(
-                "The selection 'blocks' needs clients of one size. Give one keep, or use 'static' "
-                "or 'rolling' with tiers."
-            )
-        plan, full = self.plans[tier], self.spec.to_keras_order(weights)
-        chosen = plan.indices(self.spec.seed, round_number, client_id, self.selection, full)
         indices = collections.OrderedDict(
             (group, chosen[group] if group in chosen else tf.range(width))
             for group, width in self.widths.items()
         )
-        return self.spec.from_keras_order(plan.gather(full, self._marked(chosen))), indices
+        return self.narrowed(weights, chosen), indices
+
+    def narrowed(self, weights: ModelWeights, chosen: dict[str, tf.Tensor]) -> ModelWeights:
+        full = self.model_spec.to_keras_order(weights)
+        return self.model_spec.from_keras_order(self.plans[0].gather(full, self._marked(chosen)))
+
+    def of_tier(self, tier: int, stored: ModelWeights, chosen: dict[str, Any]) -> ModelWeights:
+        """The full model's weights, as the tier's finished model takes them at these units."""
+        return stored
+
+    def rescale_of(self, tier: int) -> str:
+        """That of the tier's finished model."""
+        return self.rescale
+
+    def export(self, tier: int, weights: ModelWeights, chosen: dict[str, Any]) -> tf.keras.Model:
+        """`weights` are those of `of_tier`."""
+        full = self.model_spec.to_keras_order(weights)
+        return self.plans[tier].export(full, chosen, self.rescale_of(tier))
 
     def client_model(self, tier: int, indices: Any) -> ClientModel:
         with private_api.outside_the_trace():
@@ -138,57 +181,62 @@ class Tiers(Holding):
         """Also names the groups that only other tiers cut, as a slice's indices do."""
         return self.widths | self.plans[tier].kept
 
+    def fits_in(self, tier: int, other: int) -> bool:
+        return all(n <= self.kept(other)[group] for group, n in self.kept(tier).items())
+
+    def inside(self, tier: int) -> list[int]:
+        others = (other for other in range(len(self.plans)) if self.kept(other) != self.kept(tier))
+        return list({str(self.kept(t)): t for t in others if self.fits_in(t, tier)}.values())
+
     def narrower(self, tier: int) -> list[Keep]:
-        own = self.kept(tier)
-        inside = {
-            str(kept): keep
-            for other, keep in enumerate(self.keeps)
-            if (kept := self.kept(other)) != own and all(kept[group] <= own[group] for group in own)
-        }
-        return list(inside.values())
+        return [self.keeps[other] for other in self.inside(tier)]
 
     def gather(self, weights: Weights, indices: Any) -> Weights:
-        others = [None] * len(self.spec.variables.non_trainable)
-        full = self.spec.to_keras_order(ModelWeights(weights, others))
-        return self.spec.from_keras_order(
-            self.plans[0].gather(full, self._marked(indices))
-        ).trainable
+        spec = self.model_spec
+        full = spec.to_keras_order(
+            ModelWeights(weights, [None] * len(spec.variables.non_trainable))
+        )
+        return spec.from_keras_order(self.plans[0].gather(full, self._marked(indices))).trainable
 
     def gather_statistics(self, statistics: Weights, indices: Any) -> Weights:
-        others = [None] * len(self.spec.variables.trainable)
-        full = self.spec.to_keras_order(Delta(others, statistics))
+        others = [None] * len(self.model_spec.variables.trainable)
+        full = self.model_spec.to_keras_order(Delta(others, statistics))
         return self._as_delta(self.plans[0].gather(full, self._marked(indices))).statistics
 
     def as_keras(self, weights: ModelWeights, indices: Any, client_id: int) -> tf.keras.Model:
-        plan = self.plans[int(self.tier(tf.constant(client_id)))]
-        own = {group: indices[group] for group in plan.kept}
-        return plan.export(plan.scatter(self.spec.to_keras_order(weights), own), own, self.rescale)
+        tier, spec = int(self.tier(tf.constant(client_id))), self.model_spec
+        own = {group: indices[group] for group in self.plans[tier].kept}
+        full = self.plans[tier].scatter(spec.to_keras_order(weights), own)
+        return self.export(tier, self.of_tier(tier, spec.from_keras_order(full), own), own)
 
     def scatter(self, delta: Delta, indices: Any) -> Delta:
-        narrow = self.spec.to_keras_order(delta)
+        """An entry that is None stays None."""
+        narrow = self.model_spec.to_keras_order(delta)
         full = self._as_delta(self.plans[0].scatter(narrow, self._marked(indices)))
         return tf.nest.map_structure(
-            lambda value, spec: with_shape(value, spec.shape), full, self.spec.delta_specs
+            lambda value, spec: None if value is None else with_shape(value, spec.shape),
+            full,
+            self.model_spec.delta_specs,
         )
 
     def held(self, indices: Any) -> Delta:
         return self._as_delta(self.plans[0].held(indices))
 
-    def model_fn(self, tier: int) -> ModelFn:
-        """Builds the model that the tier's clients train."""
+    def model_fn(self, tier: int, rescale: str | None = None) -> ModelFn:
+        """Builds a model of the tier's size, by default as its clients train it."""
         plan, submodel_fn = self.plans[tier], self._submodel_fn
 
         def narrow_model_fn() -> Any:
             model = build_model(submodel_fn, 0).parts.model if submodel_fn else plan.submodel()
-            return self.spec.wrap(plan.scale_inputs(model, self.rescale))
+            return self.spec.wrap(plan.scale_inputs(model, rescale or self.rescale))
 
         return narrow_model_fn
 
     def _marked(self, indices: Any) -> Any:
-        return Consecutive(indices) if self.selection in ("static", "blocks") else indices
+        return Consecutive(indices) if self._is_consecutive else indices
 
     def _as_delta(self, values: Sequence[Any]) -> Delta:
-        return self.spec.changeable(self.spec.from_keras_order(values))
+        return self.model_spec.changeable(self.model_spec.from_keras_order(values))
 
 
 def _checked_model(spec: ModelSpec, submodel_fn: ModelFn) -> tf.keras.Model:

@@ -12,7 +12,6 @@ from tff_fl.local.client_model import ClientModel, Work, assign, counting_fold, 
 from tff_fl.local.model_spec import Delta
 from tff_fl.local.objective import Batch
 from tff_fl.local.optimizers import ClientOptimizer
-from tff_fl.local.substitution import substituted
 from tff_fl.rounds.client import Client
 from tff_fl.rounds.exchange import Exchange
 from tff_fl.rounds.holding import Holding
@@ -65,8 +64,8 @@ class Visit:
             link: RuleClient(
                 self,
                 link,
-                link.client_state.map(self._cut, own_states.get(link.name, ())),
-                link.server_state.map(self._cut, server_states.get(link.name, ())),
+                link.client_state.map(self.cut, own_states.get(link.name, ())),
+                link.server_state.map(self.cut, server_states.get(link.name, ())),
             )
             for link in rules.links
         }
@@ -163,13 +162,10 @@ class Visit:
         if weights is None:
             weights = [variable.read_value() for variable in self.model.variables.trainable]
         if keep is not None:
-            narrow, weights = narrower_model(
-                self.holding, self.tier, self.model, self.indices, weights, keep
-            )
-            with substituted(narrow.keras_model, weights):
-                return narrow(x, training)
-        with self.model.aside(), substituted(self.model.keras_model, weights):
-            return self.model(x, training)
+            narrow, weights = narrower_model(self.holding, self.tier, self.model, weights, keep)
+            return narrow.run_with(weights, x, training)
+        with self.model.aside():
+            return self.model.run_with(weights, x, training)
 
     def with_masks(self, outputs: Any) -> Any:
         """Arithmetic on the step's outputs loses their masks, and padding would then count."""
@@ -241,7 +237,8 @@ class Visit:
         for client, carry, state in zip(self.clients.values(), *kept, strict=True):
             client.carry, client.state = carry, state
 
-    def _cut(self, weights: Weights) -> Weights:
+    def cut(self, weights: Weights) -> Weights:
+        """The client's part of a list of the server's size."""
         return self._dense(self.holding.gather(weights, self.indices))
 
     def _dense(self, values: list[Any]) -> Weights:

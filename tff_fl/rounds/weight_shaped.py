@@ -25,6 +25,10 @@ class WeightShaped:
         self._spans = [slice(at, at + len(shapes)) for at, mark in enumerate(marks) if mark is True]
 
     @property
+    def count(self) -> int:
+        return len(self._spans)
+
+    @property
     def has_any(self) -> bool:
         return bool(self._spans)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -23,6 +24,9 @@ class Ditto(Rule):
     def __post_init__(self) -> None:
         if not 0 <= self.strength < math.inf:
             raise ValueError(f"Ditto's strength is {self.strength}; give 0 or more.")
+
+    def operations(self, own: float, narrower: Sequence[float]) -> float:
+        return own
 
     def client_state(self, weights: Weights) -> dict[str, Any]:
         return {"weights": weights, "has_trained": False}

@@ -178,3 +178,13 @@ def _keep_all_whole(axes: Sequence[Axis], reason: str) -> None:
 def _unknown(parts: Sequence[Axis]) -> Axis:
     _keep_all_whole(parts, "it is joined with an axis of unknown size")
     return fixed(None)
+
+
+def narrowed(axis: Axis, narrow_runs: Mapping[Units, Units]) -> Axis:
+    """The same axis in a narrow model, which has `narrow_runs` in place of the full ones."""
+    axis = resolve(axis)
+    if isinstance(axis, Chain | Product):
+        join = chain if isinstance(axis, Chain) else product
+        return join(*(narrowed(part, narrow_runs) for part in axis.parts))
+    assert isinstance(axis, Units)
+    return narrow_runs.get(axis, axis)

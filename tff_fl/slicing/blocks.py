@@ -6,14 +6,17 @@ units, as the output layer does, then adds them up, so its kernel is divided by 
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tff_fl.slicing import axes, rescaling
 from tff_fl.slicing.indexing import Cut
+from tff_fl.slicing.inner import Stretches
 from tff_fl.slicing.layout import Layout
+
+_ONE = axes.fixed(1)
 
 
 def block_count(widths: Mapping[str, int], kept: Mapping[str, int]) -> int:
@@ -75,29 +78,43 @@ def block_indices(
     }
 
 
-def ensemble_factors(layout: Layout, kept: Mapping[str, int], rescale: str) -> list[np.ndarray]:
-    """Per weight, what turns the blocks as they were trained into their ensemble."""
-    count = checked_block_count(layout, kept)
-    cuts = [Cut(_by_run(layout, block_indices(layout, kept, block))) for block in range(count)]
+def equal_blocks(layout: Layout, kept: Mapping[str, int]) -> list[Stretches]:
+    cut = _cut_groups(layout, kept)
+    return [
+        {group: range(block * n, (block + 1) * n) for group, n in cut.items()}
+        for block in range(checked_block_count(layout, kept))
+    ]
 
+
+def ensemble_factors(layout: Layout, blocks: Sequence[Stretches], rescale: str) -> list[np.ndarray]:
+    """Per weight, what turns these blocks as they were trained into their ensemble.
+
+    A block counts in proportion to its units.
+    """
+    cuts = [Cut({layout.groups[g]: tf.constant(list(r)) for g, r in b.items()}) for b in blocks]
+    units = [sum(map(len, block.values())) for block in blocks]
+
+    @functools.cache
     def holders(weight: axes.Axes) -> np.ndarray:
         return functools.reduce(np.add, (cut.held(weight).numpy().astype(int) for cut in cuts))
 
-    factors = [np.minimum(holders(weight), 1.0) for weight in layout.weights]
-    for total, ratios in rescaling.full_size_factors(layout, layout.counts(kept), rescale):
-        factors[total.kernel] = factors[total.kernel] * ratios
-        kernel = layout.weights[total.mixing_kernel]
-        summed = [a if n == total.kernel_axis else axes.fixed(1) for n, a in enumerate(kernel)]
-        made = [axes.fixed(1) if n == total.kernel_axis else a for n, a in enumerate(kernel)]
-        joins = (holders(tuple(summed)) == 1) & (holders(tuple(made)) == count)
-        factors[total.mixing_kernel] = factors[total.mixing_kernel] / np.where(joins, count, 1)
-    return factors
+    def of_block(block: Stretches, cut: Cut, share: float) -> list[np.ndarray]:
+        counts = layout.counts({group: len(stretch) for group, stretch in block.items()})
+        factors = [cut.held(weight).numpy().astype(float) for weight in layout.weights]
+        for total, ratios in rescaling.full_size_factors(layout, counts, rescale):
+            factors[total.kernel] = factors[total.kernel] * ratios
+            kernel = list(enumerate(layout.weights[total.mixing_kernel]))
+            summed = tuple(a if n == total.kernel_axis else _ONE for n, a in kernel)
+            made = tuple(_ONE if n == total.kernel_axis else a for n, a in kernel)
+            joins = (holders(summed) == 1) & (holders(made) == len(blocks))
+            factors[total.mixing_kernel] = factors[total.mixing_kernel] * np.where(joins, share, 1)
+        return factors
+
+    each = map(of_block, blocks, cuts, np.divide(units, sum(units)))
+    sums = functools.reduce(lambda left, right: list(map(np.add, left, right)), each)
+    return [s / np.maximum(holders(w), 1) for s, w in zip(sums, layout.weights, strict=True)]
 
 
 def _cut_groups(layout: Layout, kept: Mapping[str, int]) -> dict[str, int]:
     """A group that `keep` names with all its units is shared by the blocks."""
     return {group: n for group, n in kept.items() if n < axes.length(layout.groups[group])}
-
-
-def _by_run(layout: Layout, indices: Mapping[str, tf.Tensor]) -> dict[axes.Units, tf.Tensor]:
-    return {layout.groups[group]: units for group, units in indices.items()}

@@ -68,8 +68,9 @@ class SubmodelPlan:
             seed: The run's seed.
             round: Counts from 1.
             client_id: The client's place in the population.
-            selection: `random`, `shared`, `static`, `rolling`, `importance`, `blocks`, or a
-                TensorFlow function from a `SelectionContext` to `{group: indices}`.
+            selection: `random`, `shared`, `static`, `rolling`, `importance`, `blocks`, `pool`
+                (for a client alone in its round), or a TensorFlow function from a
+                `SelectionContext` to `{group: indices}`.
             weights: The full model's, for a selection that reads them.
         """
         if not isinstance(seed, numbers.Integral):
@@ -147,7 +148,8 @@ class SubmodelPlan:
 
         Each broadcasts to its weight. It is zero between blocks and for units in none.
         """
-        return blocks.ensemble_factors(self._layout, self._kept, rescale)
+        equal = blocks.equal_blocks(self._layout, self._kept)
+        return blocks.ensemble_factors(self._layout, equal, rescale)
 
     def __repr__(self) -> str:
         layout = self._layout
@@ -213,6 +215,10 @@ class SubmodelPlan:
                 raise ValueError(
                     f"'{name}' needs shape {tuple(shape)} here, and has {weight.shape}. {advice}"
                 )
+
+
+def layout_of(plan: SubmodelPlan) -> Layout:
+    return plan._layout
 
 
 def _counter(name: str, value: int | tf.Tensor, first: int) -> tf.Tensor:

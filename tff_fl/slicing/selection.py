@@ -51,6 +51,7 @@ def select(selection: Selection, context: SelectionContext, layout: Layout) -> I
         return chosen if len(chosen) == len(context.kept) else _random(context) | chosen
     built_in: dict[str, Callable[[SelectionContext], Indices]] = {
         "random": _random,
+        "pool": _random,  # A full pool. `rounds/pool.py` draws for a cohort.
         "shared": _shared,
         "static": _static,
         "rolling": _rolling,
@@ -88,6 +89,12 @@ def _own(
 
 def _random(context: SelectionContext) -> Indices:
     return _highest(context, _uniform(context, context.round, context.client_id))
+
+
+def drawn_in_turn(context: SelectionContext, uses: Mapping[str, tf.Tensor]) -> Indices:
+    """At random among the units that have had the fewest `uses`, and then among the next."""
+    draws = _uniform(context, context.round, context.client_id)
+    return _highest(context, {g: draws[g] - tf.cast(uses[g], tf.float64) for g in draws})
 
 
 def _shared(context: SelectionContext) -> Indices:

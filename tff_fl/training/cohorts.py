@@ -2,6 +2,7 @@
 
 import dataclasses
 import secrets
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,6 +11,39 @@ from tff_fl.data import Population
 from tff_fl.data.checks import whole_number
 from tff_fl.data.clients.streams import Draw, stream
 from tff_fl.rounds.client import Client
+from tff_fl.rounds.info import ProcessInfo
+
+
+class Quotas:
+    """How many clients of each tier join every round."""
+
+    def __init__(self, counts: Sequence[int], info: ProcessInfo, train: Population) -> None:
+        self.counts = [whole_number("Each of clients_per_tier", n, minimum=0) for n in counts]
+        if info.privacy:
+            raise ValueError(
+                "Epsilon would not hold with clients_per_tier, which samples some clients more "
+                "often than others. Leave it out."
+            )
+        if info.tiers_of is None or len(counts) != len(info.tier_names):
+            raise ValueError(
+                f"clients_per_tier has {len(counts)} numbers. It needs a process with as many "
+                "tiers, such as build_submodel_fed_avg's with a list as keep."
+            )
+        tiers = info.tiers_of(train.ids)
+        self._members = [train.ids[tiers == tier] for tier in range(len(counts))]
+        for name, members, count in zip(info.tier_names, self._members, counts, strict=True):
+            if count > len(members):
+                raise ValueError(
+                    f"clients_per_tier asks for {count} clients with keep {name}, and there are "
+                    f"{len(members)}. Ask for fewer."
+                )
+
+    def sample(self, seed: int, round_number: int) -> np.ndarray:
+        draws = (
+            stream(seed, Draw.SAMPLE_IN_TIER, round_number, tier).choice(members, count, False)
+            for tier, (members, count) in enumerate(zip(self._members, self.counts, strict=True))
+        )
+        return np.concatenate(list(draws))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,11 +56,17 @@ class Cohorts:
     secret_cohorts: bool | None
     poisson_sampling: bool | None = None  # `clients_per_round` is then the expected number.
     max_client_epochs: int | None = None
+    quotas: Quotas | None = None
 
     def __post_init__(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
-            if value is not None:
+        for name, value in self.described().items():
+            if value is not None and name != "clients_per_tier":
                 whole_number(name, value, minimum=0 if name == "seed" else 1)
+        if self.quotas and sum(self.quotas.counts) != self.clients_per_round:
+            raise ValueError(
+                f"clients_per_tier adds up to {sum(self.quotas.counts)}, and clients_per_round is "
+                f"{self.clients_per_round}. Make them agree, or leave out the latter."
+            )
         if self.client_epochs_per_round and self.client_steps_per_round:
             raise ValueError("Give client_epochs_per_round or client_steps_per_round, not both.")
         if self.max_client_epochs and self.client_steps_per_round:
@@ -36,6 +76,11 @@ class Cohorts:
                 f"max_client_epochs is {self.max_client_epochs}; give at least "
                 f"client_epochs_per_round, which is {self._fewest_epochs}."
             )
+
+    def described(self) -> dict[str, object]:
+        """For a run's record."""
+        fields = {name: value for name, value in vars(self).items() if name != "quotas"}
+        return fields | {"clients_per_tier": self.quotas and self.quotas.counts}
 
     @property
     def _fewest_epochs(self) -> int:
@@ -96,6 +141,8 @@ class Cohorts:
 
     def _ids(self, train: Population, round_number: int) -> np.ndarray:
         seed = secrets.randbits(128) if self.secret_cohorts else self.seed
+        if self.quotas:
+            return self.quotas.sample(seed, round_number)
         if not self.poisson_sampling:
             return train.sample(self.clients_per_round, seed=seed, round=round_number)
         draws = np.random.default_rng([seed, round_number]).random(len(train))

@@ -9,6 +9,7 @@ import numpy as np
 
 from tff_fl.csv_files import Row
 from tff_fl.data import FederatedData, Population
+from tff_fl.evaluation.batch_norm import refreshed
 from tff_fl.evaluation.scorer import Scorer
 from tff_fl.rounds.info import Process, ProcessInfo, Trained, Variant, whole_model
 from tff_fl.rounds.personal import Examination
@@ -71,6 +72,8 @@ class Evaluator:
         if done not in self._variants:
             weights, info = self._process.get_model_weights(state), self._info
             if info.variants is None:
+                if info.stale_statistics:
+                    weights = refreshed(info.model_fn, weights, self._train, info.seed)
                 self._variants = {done: [whole_model(info.model_fn, weights)]}
             else:
                 trained = Trained(state=state, weights=weights, rounds=done, clients=self._train)

@@ -45,6 +45,7 @@ class Loop:
         info: ProcessInfo,
         cohorts: Cohorts,
         schedule: Schedule,
+        costs: Callable[[Row], Row] | None,
         extra_metrics: Callable[[Row], Mapping[str, float]] | None,
         callbacks: Callbacks,
         progress: bool,
@@ -52,6 +53,7 @@ class Loop:
         self._process, self._data, self._path = process, data, path
         self._info, self._cohorts, self._schedule = info, cohorts, schedule
         self._extra_metrics = extra_metrics or (lambda row: {})
+        self._costs = costs or (lambda row: {})
         self._extra_names: set[str] = set()
         self._callbacks, self._progress = callbacks, progress
         self._messages = Messages()
@@ -229,6 +231,7 @@ class Loop:
         if number == 1 and (fault := unresumable(before.state, state)):
             self._messages.warn(fault)
         row |= self._columns(metrics)
+        row |= self._costs(row)
         if privacy := self._info.privacy:
             row["epsilon"] = privacy.epsilon(number, len(self._data.train))
         self._health.check_round(row, self._cohorts.size)

@@ -28,6 +28,12 @@ def require_accountable(privacy: Privacy, data: FederatedData, total_rounds: int
             "so one client can change the others' tokens. Make the tokens with a public "
             "vocabulary, and pass them to tff_fl.data.from_arrays with task='tokens'."
         )
+    if data.settings.get("scale_channels"):
+        raise ValueError(
+            "Epsilon would not hold: a mean over all clients, with no noise, served to scale the "
+            "channels. Leave out scale_channels, and give the model a Rescaling layer with public "
+            "figures."
+        )
     if data.scaling is not None or data.imputed:
         use = "fill in missing cells" if data.imputed else "scale the features"
         raise ValueError(

@@ -58,11 +58,12 @@ def write_summary(
     warnings: Sequence[str],
     decisions: dict[str, Any],
 ) -> dict[str, Any]:
+    costs = [*columns.COSTS, *({"operations"} & rows[-1].keys())]
     summary = {
         "format": folder.FORMAT,
         "last_round": rows[-1],
         **decisions,
-        "total": {cost: sum(row.get(cost, 0) for row in rows) for cost in columns.COSTS},
+        "total": {cost: sum(row.get(cost, 0) for row in rows) for cost in costs},
         "by_client": spread(client_rows),
         "warnings": list(warnings),
     }

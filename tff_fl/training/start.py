@@ -1,6 +1,5 @@
 """`run`: checks its arguments, claims the output folder and starts the loop."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -25,9 +24,10 @@ from tff_fl.training import (
     write_failures,
 )
 from tff_fl.training.callbacks import AfterRound, Callback, Callbacks
-from tff_fl.training.cohorts import Cohorts
+from tff_fl.training.cohorts import Cohorts, Quotas
 from tff_fl.training.garbage import free_models_like
 from tff_fl.training.loop import Loop, Schedule
+from tff_fl.training.operations import operations_column
 from tff_fl.training.parameters import describe_parameters
 from tff_fl.training.privacy import LATER_PARAMETERS, later_options, require_accountable
 from tff_fl.training.results import Result
@@ -40,12 +40,14 @@ def run(
     output_dir: str | os.PathLike[str],
     total_rounds: int,
     clients_per_round: int | None = None,
+    clients_per_tier: Sequence[int] | None = None,
     client_batch_size: int = 20,
     client_epochs_per_round: int | None = None,
     client_steps_per_round: int | None = None,
     max_client_epochs: int | None = None,
     rounds_per_eval: int = 10,
     rounds_per_checkpoint: int = 10,
+    count_operations: bool = False,
     seed: int | None = None,
     secret_cohorts: bool = False,
     model_fn: ModelFn | None = None,
@@ -72,6 +74,7 @@ def run(
       output_dir: New, empty, or that of the same run.
       total_rounds: A larger one extends a finished run.
       clients_per_round: By default the number that the process needs, or else up to 10.
+      clients_per_tier: How many of them to draw from each of the process's tiers.
       client_batch_size: The last batch of an epoch may be smaller.
       client_epochs_per_round: By default 1.
       client_steps_per_round: A fixed number of batches, in place of epochs.
@@ -79,6 +82,7 @@ def run(
         seed draws it evenly from `client_epochs_per_round` up to this.
       rounds_per_eval: The last round is always evaluated.
       rounds_per_checkpoint: The last two checkpoints are kept, and the last healthy one.
+      count_operations: Adds the column `operations`, the clients' arithmetic in each round.
       seed: Fixes the sampling and the shuffling. By default the builder's.
       secret_cohorts: Samples unpredictably instead, as a process with `privacy` always does.
       model_fn: The model to evaluate and save. By default the builder's.
@@ -97,8 +101,11 @@ def run(
     if old_keep := None if start_afresh else first_cut.changed_keep(path, info):
         info = first_cut.as_then(info, old_keep)
     cohort_size = info.privacy.clients_per_round if info.privacy else info.cohort_size
+    quotas = None if clients_per_tier is None else Quotas(clients_per_tier, info, data.train)
     if clients_per_round is None:
-        clients_per_round = cohort_size or min(10, len(data.train))
+        clients_per_round = (
+            sum(quotas.counts) if quotas else cohort_size or min(10, len(data.train))
+        )
     cohorts = Cohorts(
         clients_per_round,
         client_batch_size,
@@ -108,6 +115,7 @@ def run(
         bool(secret_cohorts or info.privacy) or None,
         bool(info.privacy and info.privacy.sampling == "poisson") or None,
         max_client_epochs,
+        quotas,
     )
     cohorts.require_enough(data.train)
     cohorts.require_size(cohort_size)
@@ -128,11 +136,12 @@ def run(
         initial_weights = spec.from_keras_order(initial_weights)
     start = None if initial_weights is None else description.digest(initial_weights)
     options: dict[str, object] = {"weights": start, "callbacks": all_callbacks.deciding or None}
+    options["count_operations"] = bool(count_operations) or None
     options |= later_options(info.privacy)
     record = {
         "setting": description.describe_options(settings or {}),
         "algorithm": description.describe_algorithm(info),
-        "loop": description.describe_options(dataclasses.asdict(cohorts) | options),
+        "loop": description.describe_options(cohorts.described() | options),
         "data set": description.describe_data(data, {} if start_afresh else folder.data_of(path)),
         "model": description.describe_model(spec),
     }
@@ -146,6 +155,7 @@ def run(
         info,
         cohorts,
         schedule,
+        operations_column(info, data) if count_operations else None,
         extra_metrics,
         all_callbacks,
         progress,

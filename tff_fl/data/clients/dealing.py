@@ -17,6 +17,8 @@ from tff_fl.data.clients.groups import Groups, narrow
 from tff_fl.data.clients.names import Names
 from tff_fl.data.clients.pool import Pool
 from tff_fl.data.clients.population import Population
+from tff_fl.data.clients.scaling import Scaling, measure_channels
+from tff_fl.data.clients.streams import Draw, stream
 from tff_fl.data.mapped.examples import MappedExamples
 
 
@@ -31,6 +33,8 @@ class Dealing:
     validation_fraction: float
     scale_features: bool
     seed: int
+    scale_channels: bool = False
+    test_clients: int | None = None
 
     def __post_init__(self) -> None:
         if self.partition not in (None, *PARTITIONS):
@@ -77,6 +81,10 @@ class Holdings:
 def deal(pool: Pool, options: Dealing) -> FederatedData:
     holdings, settings = _partition(pool, *_split(pool, options.seed), options)
     train, validation = holdings.hold_out(options.validation_fraction, options.seed)
+    test = holdings.test
+    if options.test_clients is not None:
+        test = _sampled(test, options.test_clients, options.seed)
+        settings["test_clients"] = options.test_clients
     settings |= {"validation_fraction": options.validation_fraction, "seed": options.seed}
 
     form, scaling, imputed = pool.form, None, False
@@ -87,14 +95,21 @@ def deal(pool: Pool, options: Dealing) -> FederatedData:
     elif not options.scale_features:
         refuse_given(f"{pool.origin}, which holds no rows of features", scale_features=False)
 
-    examples: Examples
-    if pool.mapped and form:
-        examples = MappedExamples(pool.mapped, form, pool.y)
-    else:
-        examples = StoredExamples(form.apply(pool.x) if form else pool.x, pool.y)
+    def examples_with(channels: Scaling | None) -> Examples:
+        if pool.mapped and form:
+            return MappedExamples(pool.mapped, form, pool.y, channels)
+        return StoredExamples(form.apply(pool.x) if form else pool.x, pool.y, channels)
+
+    examples = examples_with(None)
+    if options.scale_channels:
+        if len(examples.content()[0].shape) != 4:
+            subject = f"{pool.origin}, which holds no [examples, height, width, channels] images"
+            refuse_given(subject, scale_channels=True)
+        scaling = measure_channels(lambda rows: examples.take(rows)[0], train.rows)
+        examples, settings["scale_channels"] = examples_with(scaling), True
     data = FederatedData(
         train=Population(examples, holdings.names, train),
-        test=Population(examples, holdings.names, holdings.test),
+        test=Population(examples, holdings.names, test),
         validation=Population(examples, holdings.names, validation) if validation else None,
         input_shape=examples.content()[0].shape[1:],
         class_names=pool.class_names,
@@ -112,6 +127,17 @@ def deal(pool: Pool, options: Dealing) -> FederatedData:
         return with_source(data, described, [pool.y, names.as_array(), *given.values()])
     described = [pool.class_names, names.as_list(), list(given)]
     return with_source(data, described, [pool.x, pool.y, *given.values()])
+
+
+def _sampled(test: Groups, count: int, seed: int) -> Groups:
+    tested = test.ids()[test.sizes() > 0]
+    if whole_number("test_clients", count, minimum=1) > len(tested):
+        raise ValueError(
+            f"test_clients is {count}, and the test examples belong to {len(tested)}. Ask for "
+            "fewer, or deal a pooled test set to the clients with test_by_client."
+        )
+    chosen = stream(seed, Draw.TEST_CLIENTS).choice(tested, count, replace=False)
+    return test.only(np.isin(np.arange(test.ids()[-1] + 1), chosen))
 
 
 def _split(pool: Pool, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from tff_fl.aligned import aligned_empty
+from tff_fl.data.clients.scaling import Scaling
 
 
 class Examples(Protocol):
@@ -22,15 +23,21 @@ class StoredExamples:
 
     x: np.ndarray
     y: np.ndarray
+    channels: Scaling | None = None
 
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return as_model_input(self.x.take(rows, axis=0)), self.y.take(rows, axis=0)
+        return as_model_input(self.x.take(rows, axis=0), self.channels), self.y.take(rows, axis=0)
 
     def content(self) -> tuple[np.ndarray, ...]:
         return self.x, self.y
 
 
-def as_model_input(x: np.ndarray) -> np.ndarray:
-    if x.dtype != np.uint8:
-        return x
-    return np.divide(x, np.float32(255), out=aligned_empty(x.shape, np.float32), dtype=np.float32)
+def as_model_input(x: np.ndarray, channels: Scaling | None = None) -> np.ndarray:
+    if x.dtype == np.uint8:
+        x = np.divide(x, np.float32(255), out=aligned_empty(x.shape, np.float32), dtype=np.float32)
+    if channels is not None:
+        # As whole images, since NumPy is slow along an axis of three.
+        mean, std = (np.broadcast_to(part, x.shape[1:]).astype(np.float32) for part in channels)
+        x = np.subtract(x, mean, out=aligned_empty(x.shape, np.float32))
+        x /= std
+    return x

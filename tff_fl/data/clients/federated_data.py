@@ -10,7 +10,7 @@ import numpy as np
 
 from tff_fl.data.blocks import block_slices
 from tff_fl.data.clients.names import Names
-from tff_fl.data.clients.population import Population
+from tff_fl.data.clients.population import Population, only
 from tff_fl.data.clients.scaling import Scaling
 from tff_fl.data.files import MAX_ARRAY_BYTES
 from tff_fl.data.mapped.examples import MappedExamples
@@ -30,7 +30,7 @@ class FederatedData:
       input_shape: The shape of one example's `x`.
       class_names: The name of each label, or None for regression.
       feature_names: The name of each entry along the last axis of `x`, or None.
-      scaling: What the datasets' features were standardised with, or None.
+      scaling: What the datasets' features or colour channels were standardised with, or None.
       notes: What the reader dropped, filled in or decided. Show them to the user.
       settings: The options that applied, defaults resolved. They repeat the same data.
       imputed: Whether missing features were filled in with a mean over all training clients.
@@ -110,6 +110,12 @@ def with_source(data: Data, names: Any, arrays: Sequence[np.ndarray]) -> Data:
     options = sorted(item for item in data.settings.items() if item[0] != "seed")
     object.__setattr__(data, "_source_digest", _digest([repr(options), names], arrays)[:24])
     return data
+
+
+def with_training_clients(data: Data, is_kept: np.ndarray, reason: Any) -> Data:
+    """`is_kept` has an entry for each id. `reason` is what decided it, whatever the seed."""
+    fewer = dataclasses.replace(data, train=only(data.train, is_kept))
+    return with_source(fewer, [source, reason], []) if (source := source_digest(data)) else fewer
 
 
 def source_digest(data: FederatedData) -> str | None:

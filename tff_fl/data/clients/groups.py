@@ -56,10 +56,11 @@ class Groups(Mapping[int, np.ndarray]):
         return np.diff(self._offsets)[self._is_member]
 
     def only(self, is_kept: np.ndarray) -> "Groups":
-        """The marked groups, under the same ids."""
+        """The marked groups, under the same ids. Those past the end of the marks are left out."""
+        sizes = np.diff(self._offsets)
+        is_kept = np.pad(is_kept[: len(sizes)], (0, max(0, len(sizes) - len(is_kept))))
         if is_kept.all():
             return self
-        sizes = np.diff(self._offsets)
         return Groups(self.rows[is_kept.repeat(sizes)], sizes * is_kept, is_kept & self._is_member)
 
     def renumbered(self, order: np.ndarray) -> "Groups":

@@ -185,6 +185,11 @@ class Population:
         return rows
 
 
+def only(population: Population, is_kept: np.ndarray) -> Population:
+    """The clients whose ids are marked, under the same ids."""
+    return Population(population._examples, population._names, population._rows.only(is_kept))
+
+
 def spaced_examples(
     population: Population, clients: int, examples: int
 ) -> tuple[np.ndarray, np.ndarray]:

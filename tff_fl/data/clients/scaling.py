@@ -43,6 +43,21 @@ def measure_rows(x: np.ndarray, rows: np.ndarray, names: Sequence[str]) -> Scali
     return _from_sums(sums_around, names)
 
 
+def measure_channels(take: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> Scaling:
+    """Of the last axis of the images `take(rows)`, with few of them in memory at a time."""
+    shape = take(rows[:1]).shape[1:]
+
+    def sums_around(centre: np.ndarray | float) -> np.ndarray:
+        total, squares = np.zeros((2, *shape))
+        for block in block_slices((len(rows), *shape)):
+            values = take(rows[block]) - np.full(shape, centre)
+            total += values.sum(axis=0)
+            squares += np.square(values, out=values).sum(axis=0)
+        return np.stack([np.full(shape, len(rows)), total, squares]).sum(axis=(1, 2))
+
+    return _from_sums(sums_around, ())
+
+
 def _from_sums(
     sums_around: Callable[[np.ndarray | float], np.ndarray], names: Sequence[str]
 ) -> Scaling:

@@ -19,6 +19,9 @@ class Draw(enum.IntEnum):
     TEST_PARTITION = 7
     HALVES = 8
     EPOCHS = 9
+    TIERS = 10
+    SAMPLE_IN_TIER = 11
+    TEST_CLIENTS = 12
 
 
 def stream(seed: int, draw: Draw, *counters: int) -> np.random.Generator:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tff_fl.data.clients.examples import as_model_input
 from tff_fl.data.clients.labels import encode_labels
+from tff_fl.data.clients.scaling import Scaling
 from tff_fl.data.mapped.array_file import ArrayFile
 
 
@@ -60,12 +61,14 @@ class MappedInputs:
 class MappedExamples:
     """It pickles as paths, without inputs or labels."""
 
-    def __init__(self, files: Files, form: Form, y: np.ndarray) -> None:
-        self._files, self.x = files, MappedInputs(files.x, form)
+    def __init__(
+        self, files: Files, form: Form, y: np.ndarray, channels: Scaling | None = None
+    ) -> None:
+        self._files, self.x, self._channels = files, MappedInputs(files.x, form), channels
         self.y = y
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_files": self._files, "x": self.x}
+        return {"_files": self._files, "x": self.x, "_channels": self._channels}
 
     @functools.cached_property
     def y(self) -> np.ndarray:
@@ -75,7 +78,7 @@ class MappedExamples:
         return encode_labels(in_native_order(labels), str, [], self._files.given_class_names)[0]
 
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return as_model_input(self.x[rows]), self.y[rows]
+        return as_model_input(self.x[rows], self._channels), self.y[rows]
 
     def content(self) -> tuple[Any, ...]:
         return self.x, self.y

@@ -1,0 +1,32 @@
+"""Finds the layers that a user names."""
+
+import fnmatch
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+
+def weights_of_layers(
+    model: tf.keras.Model, names: Sequence[str], purpose: str = "be chosen"
+) -> list[tf.Variable]:
+    """The weights of the trained layers with these names or class names. `*` stands for any text.
+
+    A name that fits no layer is an error, which ends "so it cannot" and `purpose`.
+    """
+    layers = [x for x in (model, *model.submodules) if _is_trained_layer(x)]
+    weights = []
+    for name in names:
+        named = [x for x in layers if fnmatch.filter([x.name, type(x).__name__], name)]
+        if not named:
+            raise ValueError(
+                f"The model trains no layer named {name!r}, so it cannot {purpose}. Use a class "
+                f"name, or one of {', '.join(x.name for x in layers if x is not model)}."
+            )
+        weights += [weight for layer in named for weight in layer.weights]
+    return weights
+
+
+def _is_trained_layer(part: tf.Module) -> bool:
+    is_layer = isinstance(part, tf.keras.layers.Layer)
+    is_metric = isinstance(part, tf.keras.metrics.Metric)
+    return is_layer and not is_metric and part.trainable and bool(part.weights)

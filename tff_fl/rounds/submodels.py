@@ -1,0 +1,35 @@
+"""Picks the `Holding` that a submodel builder's arguments ask for."""
+
+from collections.abc import Sequence
+
+from tff_fl.local.model_spec import ModelFn, ModelSpec
+from tff_fl.rounds.blocks import Blocks
+from tff_fl.rounds.pool import Pool
+from tff_fl.rounds.tier_layers import TierLayers
+from tff_fl.rounds.tiers import TierKeeps, TierOf, Tiers
+from tff_fl.slicing.selection import Selection
+
+
+class _PooledTierLayers(TierLayers, Pool):
+    """The one decides what is cut, and the other where."""
+
+
+def tiers_for(
+    spec: ModelSpec,
+    submodel_fn: ModelFn | None,
+    keep: TierKeeps | None,
+    tier_of: TierOf | None = None,
+    selection: Selection = "random",
+    average: str = "holders",
+    rescale: str = "sqrt",
+    tier_layers: Sequence[str] = (),
+    with_narrower: bool = False,
+) -> Tiers:
+    given = spec, submodel_fn, keep, tier_of, selection, average, rescale
+    if not tier_layers:
+        return (Blocks if selection == "blocks" else Pool if selection == "pool" else Tiers)(*given)
+    if selection == "blocks":
+        raise ValueError("Blocks are the same in every tier. Leave out tier_layers.")
+    names = [tier_layers] if isinstance(tier_layers, str) else tier_layers
+    holding = _PooledTierLayers if selection == "pool" else TierLayers
+    return holding(*given, names=names, with_narrower=with_narrower)

@@ -1,0 +1,23 @@
+"""The column `operations`: what a round's clients computed in training."""
+
+from collections.abc import Callable
+
+from tff_fl.csv_files import Row
+from tff_fl.data import FederatedData
+from tff_fl.rounds.info import ProcessInfo
+
+
+def operations_column(info: ProcessInfo, data: FederatedData) -> Callable[[Row], Row]:
+    """From a round's row to the new column."""
+    if info.operations is None:
+        raise ValueError(
+            "This process does not say what its clients compute. Leave out count_operations."
+        )
+    costs = info.operations(data.train.element_spec[0])
+    examples = [f"tiers_{n}_train_examples" for n in range(len(costs))]
+    examples = examples if len(costs) > 1 else ["train_examples"]
+    return lambda row: {
+        "operations": round(
+            sum(cost * row[name] for cost, name in zip(costs, examples, strict=True))
+        )
+    }
