@@ -23,7 +23,7 @@ from .cli.command import run_command
 from .cli.options import Options, without
 from .reports.baseline import Baseline, all_baselines
 from .reports.comparison import Experiment, as_code, draw, markdown_table
-from .reports.recorded import BYTES, Run, find_runs
+from .reports.recorded import Run, costs_in, find_runs
 
 ROOT = Path(__file__).parents[1]
 _OF_ONE_MACHINE = ("data", "output_dir", "ray_address", "ray_gpus_per_task")
@@ -81,7 +81,8 @@ def _store(run: Run, folder: Path) -> None:
         raise ValueError(f"{folder} holds a longer run than {run.folder}. Delete it to replace it.")
     folder.mkdir(parents=True, exist_ok=True)
     table = run.evaluations.filter(regex="^test_").copy()
-    table[BYTES] = (run.evaluations[BYTES] - run.evaluations[BYTES].shift(fill_value=0)).astype(int)
+    totals = run.evaluations[costs_in(run.evaluations)]
+    table[totals.columns] = (totals - totals.shift(fill_value=0)).astype(int)
     durable.write_text(folder / "metrics.csv", table.to_csv(float_format="%.6g", na_rep="nan"))
     flags = without((run.folder / "run.flags").read_text("utf-8"), *_OF_ONE_MACHINE)
     durable.write_text(folder / "run.flags", flags)
@@ -134,7 +135,7 @@ class Outcome:
         row |= {"A client's model": ""}
         row |= {"Paper": self.baseline.facts.get("Published", ""), "Goal": self._verdict()}
         if not self.rounds:
-            return row | {"Bytes down": "", "Bytes up": ""}
+            return row | {"Bytes down": "", "Bytes up": "", "Operations": ""}
         return row | {
             "Rounds run": f"{self.rounds:,}" + (f" of {total:,}" if self.rounds < total else ""),
             "Seeds": str(len(experiment.runs)),
@@ -145,6 +146,7 @@ class Outcome:
                 for column in experiment.runs[0].evaluations.filter(regex="^test_accuracy_keep_")
             ),
             **experiment.bytes_moved(),
+            "Operations": experiment.operations(),
         }
 
     def _result_or_status(self) -> str:

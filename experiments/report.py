@@ -80,7 +80,8 @@ def _published(facts: dict[str, str], rounds: int) -> str:
         return ""
     if "Target" in facts:
         return f"{facts['Published']} to {float(facts['Target']):.0%}"
-    return f"{facts['Published']} after {rounds:,} rounds, on TFF's EMNIST"
+    data = facts.get("Published on", "TFF's EMNIST")
+    return f"{facts['Published']} after {rounds:,} rounds, on {data}"
 
 
 def _row(experiment: Experiment, heading: str) -> dict[str, str]:
@@ -92,6 +93,7 @@ def _row(experiment: Experiment, heading: str) -> dict[str, str]:
         as_code(heading): experiment.result() + other_metric,
         "Rounds to target": experiment.time_to_target(),
         **experiment.bytes_moved(),
+        "Operations": experiment.operations(),
     }
 
 

@@ -11,19 +11,23 @@ from ..tasks import shrinking, trainer
 from .recorded import INCIDENTAL, Run
 
 # A data set is known by its training examples. FEMNIST is LEAF's, or TFF's own file.
-_TRAINING_EXAMPLES = {"MNIST": (60_000,), "FEMNIST": (730_125, 671_585)}
+_TRAINING_EXAMPLES = {"MNIST": (60_000,), "FEMNIST": (730_125, 671_585), "CIFAR-10": (50_000,)}
+_LEEWAY = 0.05  # Of the share of the examples that some tiers hold, which varies with the seed.
+_IF_GIVEN = "dirichlet_alpha", "test_by_client", "test_clients", "scale_channels"
 
 
 @dataclasses.dataclass(frozen=True)
 class Baseline:
     """A flag file. Its comments of the form `# Name: value` are its facts:
 
-    Data: MNIST or FEMNIST.
+    Data: MNIST, FEMNIST or CIFAR-10.
     Published: The paper's figure, and how we know it: `87 rounds (second hand)`, `74.93% (read)`.
+    Published on: The paper's data, if that is not TFF's EMNIST.
     Goal: How near ours should come: `within 1.5 times`, `within 2 points`.
     Target: The accuracy to which rounds are counted.
     Last rounds: The rounds over which the accuracy is averaged.
     Table: Where the results page lists it, if not under the first word of its name.
+    Evaluated with: Further flags of the published runs, which change no step of the training.
     With ...: Further flags for a variant, which gets a column: `# With flipped signs: --rule=...`.
     Status: How far it was run; `publish` writes that.
     """
@@ -62,7 +66,10 @@ class Baseline:
             for name in sorted((self.given | run.flags.keys()) - {"data", *INCIDENTAL})
             if run.flags.get(name) != self.flags.get(name)
         ]
-        if run.training_examples not in _TRAINING_EXAMPLES[self.facts["Data"]]:
+        lowest = int(self.flags.get("lowest_tier", 0))
+        share = sum(map(float, self.flags["tier_shares"].split(",")[lowest:])) if lowest else 1
+        held = (run.training_examples / whole for whole in _TRAINING_EXAMPLES[self.facts["Data"]])
+        if not any(abs(each - share) <= _LEEWAY * bool(lowest) for each in held):
             found.append(f"its data is not the whole of {self.facts['Data']}")
         return found
 
@@ -82,14 +89,14 @@ def _flag_files() -> list[Path]:
 def read_baseline(path: Path, variant: str = "") -> Baseline:
     text = path.read_text("utf-8")
     facts = dict(re.findall(r"^# ([A-Z][a-z ]+): (.*)$", text, re.MULTILINE))
-    added = facts[variant].split() if variant else []
+    added = [flag for name in ("Evaluated with", variant) for flag in facts.get(name, "").split()]
     options = Options(emnist.GROUPS, [f"--flagfile={path}", *added])
     trainer.Trainer(options, "emnist")
     options.take("partition", "natural")
     shrinking.read_shrinking(options)
     for name in "model", "num_clients", "validation_fraction", "only_digits", "background":
         options.take(name)
-    options.take_given(options.flags[name] for name in ("dirichlet_alpha", "test_by_client"))
+    options.take_given(options.flags[name] for name in _IF_GIVEN)
     options.refuse_unused()
     given = frozenset(as_written("\n".join([text, *added])))
     return Baseline(path, facts, given, as_written(options.as_flag_file()), variant)

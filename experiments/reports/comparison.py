@@ -16,10 +16,11 @@ from tff_fl import durable
 from .baseline import Baseline
 from .direction import is_accuracy
 from .labels import labels_of
-from .recorded import BYTES, Run
+from .recorded import BYTES, OPERATIONS, Run
 from .repeats import is_repeat
 
 _bytes = EngFormatter(unit="B", places=1)
+_operations = EngFormatter(unit="FLOP", places=1)
 _PERSONAL = "test_accuracy_personal"
 _LINES = ("-", "--", ":", "-.")
 
@@ -90,6 +91,12 @@ class Experiment:
         totals = pd.DataFrame([run.evaluations[BYTES].iloc[-1] for run in self.runs]).mean()
         shown = totals.map(_bytes, na_action="ignore").fillna("")  # A process may count none.
         return {name.replace("_", " ").capitalize(): shown[name] for name in BYTES}
+
+    def operations(self) -> str:
+        """The clients', over all rounds, if every run counted them."""
+        if not all(OPERATIONS in run.evaluations for run in self.runs):
+            return ""
+        return _operations(statistics.mean(r.evaluations[OPERATIONS].iloc[-1] for r in self.runs))
 
 
 def group_by_seed(runs: Sequence[Run]) -> list[tuple[str, list[Run]]]:

@@ -15,6 +15,7 @@ from ..cli.run_flags import WHERE
 from .direction import higher_is_better
 
 BYTES = ["bytes_down", "bytes_up"]
+OPERATIONS = "operations"
 # Runs that differ only in these flags are repeats of one experiment.
 INCIDENTAL = ["seed", "total_rounds", "rounds_per_eval", "rounds_per_checkpoint"]
 INCIDENTAL += [flag.name for flag in WHERE]
@@ -24,7 +25,7 @@ INCIDENTAL += [flag.name for flag in WHERE]
 class Run:
     folder: Path
     flags: dict[str, str]  # Empty for a run of the library's `training.run`.
-    evaluations: pd.DataFrame  # By round. Its bytes are the totals up to that round.
+    evaluations: pd.DataFrame  # By round. Its bytes and operations are the totals up to that round.
     record: dict[str, Any]  # Its run.json.
     training_examples: int
     stopped: bool = False  # Whether a callback ended it.
@@ -58,6 +59,10 @@ class Run:
         curve = self.curve(metric)
         reached = curve[curve >= target if higher_is_better(metric, mode) else curve <= target]
         return int(reached.index[0]) if len(reached) else None
+
+
+def costs_in(table: pd.DataFrame) -> list[str]:
+    return [*BYTES, OPERATIONS] if OPERATIONS in table else BYTES
 
 
 def default_metric(runs: Iterable[Run], split: str) -> str:
@@ -109,7 +114,8 @@ def _evaluations(
     table = cells.mask(cells == "", "nan").astype(float)
     if "train_loss" in table or "loop" in record:  # `publish` stores neither, and only some rounds.
         _require_whole(table, summary or {})
-    table[BYTES] = table[BYTES].cumsum()
+    costs = costs_in(table)
+    table[costs] = table[costs].cumsum()
     # Such as the accuracy of a model that has no such metric.
     unmeasured = [name for name in cells if name not in BYTES and (cells[name] == "").all()]
     return table[cells["test_loss"].to_numpy() != ""].drop(columns=unmeasured)

@@ -221,3 +221,23 @@ def test_the_tutorials_set_up_trains_with_a_410_unit_submodel_fn(stock):
     state, metrics = p.train(own, clients, 5)
     assert metrics["train"]["sparse_categorical_accuracy"] > 0.8
     p.assert_close(p.weights_of(state), p.weights_of(p.train(named, clients, 5)[0]), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_layer_that_spans_several_groups_trains(local):
+    layers = tf.keras.layers
+    x = np.random.default_rng(0).normal(size=(4, 3, 2)).astype(np.float32)
+    dataset = tf.data.Dataset.from_tensor_slices((x, x[:, 0, :1])).batch(4)
+
+    def model_fn():
+        cells = layers.RNN([layers.SimpleRNNCell(4), layers.SimpleRNNCell(6)], name="rnn")
+        model = tf.keras.Sequential([layers.Input([3, 2]), cells, layers.Dense(1)])
+        loss = tf.keras.losses.MeanSquaredError()
+        return tff_fl.from_keras_model(model, loss, dataset.element_spec)
+
+    options = {"keep": 0.5, "selection": "static", "client_optimizer": p.sgd(0.1)}
+    process = tff_fl.build_submodel_fed_avg(model_fn, **options)
+    before = process.initialize()
+    after, _ = process.next(before, [tff_fl.Client(0, dataset)])
+    old, new = (state.global_model_weights.trainable[3] for state in (before, after))
+    np.testing.assert_array_equal(old != new, np.outer(np.arange(4) < 2, np.arange(6) < 3))

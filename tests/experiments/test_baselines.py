@@ -21,6 +21,7 @@ BASELINES = {baseline.name: baseline for baseline in all_baselines()}
 COHORT = 3
 # At 62 classes, from the papers.
 PARAMETERS = {"2nn": 209_662, "cnn": 1_690_046, "cnn_dropout": 1_206_590}
+PARAMETERS |= {"cnn_wide": 13_048_638, "cnn_batch_norm": 164_830}
 RELATIVE_SIZE = {
     "select_2nn_10": 0.11,
     "select_2nn_50": 0.30,
@@ -53,6 +54,22 @@ RELATIVE_SIZE["personal_alone"] = 0
 RELATIVE_SIZE["best_cnn"] = RELATIVE_SIZE["small_cnn"] = (
     26 * 8 + 201 * 16 + 785 * 128 + 129 * 62
 ) / PARAMETERS["cnn"]
+
+
+def wide_cnn_size(keep):
+    a, b, c = (round(keep * width) for width in (64, 128, 2048))
+    return (10 * a + (9 * a + 1) * b + (49 * b + 1) * c + (c + 1) * 62) / PARAMETERS["cnn_wide"]
+
+
+def normalised_cnn_size(w):
+    return (9 * (w + 10 * w**2) + 4 * 7 * w + (36 * w + 1) * 62) / PARAMETERS["cnn_batch_norm"]
+
+
+RELATIVE_SIZE["ecover_plain"] = wide_cnn_size(0.1)
+for selection in "static", "rolling", "pool":
+    RELATIVE_SIZE[f"ecover_{selection}"] = np.mean(list(map(wide_cnn_size, (0.1, 0.25, 0.5))))
+RELATIVE_SIZE |= {f"cifar_plain_{width}": normalised_cnn_size(width) for width in (8, 16)}
+RELATIVE_SIZE["cifar_tiers"] = np.mean(list(map(normalised_cnn_size, (8, 16, 32))))
 
 
 @pytest.fixture(scope="module")

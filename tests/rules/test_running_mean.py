@@ -13,6 +13,7 @@ from tff_fl.rules import RunningMean
 pytestmark = pytest.mark.usefixtures("local")
 
 
+@pytest.mark.slow
 def test_each_tiers_model_is_the_weighted_mean_of_its_models_after_each_round():
     plain, smooth = (
         widths.build(tier_layers=["logits"], rules=r) for r in ([], [RunningMean(0.6)])

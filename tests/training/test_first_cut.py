@@ -1,4 +1,5 @@
 import json
+import types
 
 import numpy as np
 import pytest
@@ -17,8 +18,8 @@ def model_fn():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("selection", ["random", "blocks"])
-def test_a_run_from_before_a_rule_is_recalled_but_not_continued(
-    selection, tmp_path, local, monkeypatch
+def test_a_run_from_before_a_rule_goes_on_with_the_cut_that_it_had(
+    selection, tmp_path, tmp_path_factory, local, monkeypatch
 ):
     def build():
         return tff_fl.build_submodel_fed_avg(
@@ -28,6 +29,7 @@ def test_a_run_from_before_a_rule_is_recalled_but_not_continued(
     with monkeypatch.context() as then:
         then.delitem(rules._RULES, tf.keras.layers.EinsumDense)
         first = run(build(), small_data(), tmp_path, 2)
+        unbroken = run(build(), small_data(), tmp_path_factory.mktemp("unbroken"), 4)
     record = json.loads((tmp_path / "run.json").read_text())
     del record["behaviour"], record["parameters"], record["provenance"]
     (tmp_path / "run.json").write_text(json.dumps(record))
@@ -36,9 +38,14 @@ def test_a_run_from_before_a_rule_is_recalled_but_not_continued(
     again = run(process, small_data(), tmp_path, 2)
     for found, expected in zip(again.model.get_weights(), first.model.get_weights(), strict=True):
         np.testing.assert_array_equal(found, expected)
-    with pytest.raises(ValueError, match=r"keep=\{'second': 0.5\}.*--keep=second=0.5"):
-        run(process, small_data(), tmp_path, 3)
+    methods = "initialize", "next", "get_model_weights"
+    wrapped = types.SimpleNamespace(**{name: getattr(process, name) for name in methods})
+    with pytest.raises(ValueError, match=r"keep=\{'second': 0.5\} gives its cut"):
+        run(wrapped, small_data(), tmp_path, 3)
     assert files(tmp_path) == before
+    *_, last = (run(process, small_data(), tmp_path, rounds) for rounds in (3, 4))
+    for found, expected in zip(last.model.get_weights(), unbroken.model.get_weights(), strict=True):
+        np.testing.assert_array_equal(found, expected)
 
 
 def test_a_selection_need_not_name_the_groups_that_once_stayed_whole():

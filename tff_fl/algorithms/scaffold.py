@@ -72,7 +72,7 @@ def build_scaffold(
         client_weighting,
         population,
     )
-    return ScaffoldProcess(_with_named_variate(the_round), the_round.completed(info, store), None)
+    return ScaffoldProcess(_with_named_variate(the_round), the_round.completed(info, store))
 
 
 def build_scaffold_round(

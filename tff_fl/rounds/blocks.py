@@ -163,7 +163,8 @@ class Blocks(Tiers):
 
     def _places(self, tier: int) -> list[Callable[[], Inner]]:
         """Of each block in the client's model."""
-        held, places = self._held(tier, 0), []
+        held = self._held(tier, 0)
+        places: list[Callable[[], Inner]] = []
         for n, block in enumerate(held):
             starts, ends = _together(held[:n]), _together(held[: n + 1])
             part = {group: range(starts.get(group, 0), ends[group]) for group in block}

@@ -39,7 +39,8 @@ class Pool(Tiers):
                 }
                 return self.cut(tier, weights, chosen)
 
-            return Slice(*self.in_tier(client_id, cut), number)
+            narrow, indices = self.in_tier(client_id, cut)
+            return Slice(narrow, indices, number)
 
         return select_fn
 

@@ -83,10 +83,11 @@ class StatefulProcess(Generic[State]):
         self,
         pure: tff.templates.IterativeProcess,
         info: ProcessInfo,
-        accessors: tuple[tff.Computation, tff.Computation],
+        accessors: tuple[tff.Computation, tff.Computation] | None = None,
     ) -> None:
         assert info.client_states is not None
         self._pure, self._states = pure, info.client_states
+        accessors = accessors or weight_accessors(pure.initialize)
         self.get_model_weights, self.set_model_weights = accessors
         self.info = self.get_model_weights.info = info
 

@@ -87,7 +87,9 @@ class Round:
             return process.StatefulProcess(pure, info, accessors)
         output = tff.learning.templates.LearningProcessOutput
         next_round = self.computation(lambda state, clients: output(*self(state, clients)[:2]))
-        return process.with_info(self.initialize, next_round, *accessors, info)
+        built = process.with_info(self.initialize, next_round, *accessors, info)
+        built._is_a_builders = True
+        return built
 
     def completed(self, info: ProcessInfo, store: Store | None) -> ProcessInfo:
         """With what the rules add to it."""
@@ -129,6 +131,11 @@ class Round:
 
     def _needs_rules_step(self) -> bool:
         return self._rules.has("mean") or any(link.tallies for link in self._rules.links)
+
+
+def is_built(candidate: Any) -> bool:
+    """Whether a builder returned this very `LearningProcess`, and no wrapper or round is around."""
+    return vars(candidate).get("_is_a_builders", False) if hasattr(candidate, "__dict__") else False
 
 
 def _names_in(value: tff.Value) -> list[str]:

@@ -118,14 +118,11 @@ class TierLayers(Tiers):
             )
             for owner in self._slots
         }
-        return self._joined(super().gather(self._shared(weights), _units(indices)), copies)
-
-    def gather_statistics(self, statistics: Weights, indices: Any) -> Weights:
-        return super().gather_statistics(statistics, _units(indices))
+        return self._joined(super().gather(self._shared(weights), indices), copies)
 
     def as_keras(self, weights: ModelWeights, indices: Any, client_id: int) -> tf.keras.Model:
         tier = int(indices[_TIER])
-        own = {group: indices[group] for group in self.plans[tier].kept}
+        own = {group: self._by_group(indices)[group] for group in self.plans[tier].kept}
         narrow = self.model_spec.to_keras_order(self.of_tier(tier, weights, own))
         return self.plans[tier].export(self.plans[tier].scatter(narrow, own), own, self.rescale)
 
@@ -148,11 +145,11 @@ class TierLayers(Tiers):
             owner: tf.cond(self._holds(owner, indices), functools.partial(spread, owner), nothing)
             for owner in self._slots
         }
-        shared = scatter(delta._replace(trainable=self._shared(delta.trainable)), _units(indices))
+        shared = scatter(delta._replace(trainable=self._shared(delta.trainable)), indices)
         return shared._replace(trainable=self._joined(shared.trainable, copies))
 
     def held(self, indices: Any) -> Delta:
-        shared, copies = super().held(_units(indices)), {}
+        shared, copies = super().held(indices), {}
         for owner in self._slots:
             masks = super().held(self._first(owner, indices)).trainable
             copies[owner] = [masks[at] & self._holds(owner, indices) for at in self._places]
@@ -163,7 +160,8 @@ class TierLayers(Tiers):
 
     def _first(self, owner: int, indices: Any) -> dict[str, tf.Tensor]:
         """The units of a narrower tier's copy are the first of the client's."""
-        return {group: indices[group][:count] for group, count in self.kept(owner).items()}
+        units = self._by_group(indices)
+        return {group: units[group][:count] for group, count in self.kept(owner).items()}
 
     def _gathered(self, owner: int, weights: Weights, indices: Any) -> Weights:
         narrow = super().gather(self._copy(owner, weights), self._first(owner, indices))
@@ -195,7 +193,3 @@ class TierLayers(Tiers):
         for owner, slots in self._slots.items():
             values |= zip(slots, copies[owner], strict=True)
         return [values[at] for at in range(len(values))]
-
-
-def _units(indices: Any) -> dict[str, tf.Tensor]:
-    return {group: units for group, units in indices.items() if group != _TIER}

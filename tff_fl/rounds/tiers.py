@@ -83,6 +83,8 @@ class Tiers(Holding):
         self._tier_of = _traced(tier_of or (lambda client_id: client_id % len(self.plans)))
         # By name, as tf.data orders a mapping: TFF would swap the groups' indices otherwise.
         self.widths = dict(sorted(item for plan in self.plans for item in plan.widths.items()))
+        # TFF names placeholders after fields, so these cannot have the colon of a group's name.
+        self._fields = dict(sorted((group.replace(":", "-"), group) for group in self.widths))
         sizes = [self.kept(tier) for tier in range(len(self.plans))]
         self.slices_differ = any(size != sizes[0] for size in sizes) or (
             selection in ("random", "importance", "blocks", "pool") and sizes[0] != self.widths
@@ -134,7 +136,8 @@ class Tiers(Holding):
             def cut(tier: int) -> Any:
                 return self.cut(tier, weights, self.chosen(tier, weights, number, client_id))
 
-            return Slice(*self.in_tier(client_id, cut), number)
+            narrow, indices = self.in_tier(client_id, cut)
+            return Slice(narrow, indices, number)
 
         return select_fn
 
@@ -151,8 +154,8 @@ class Tiers(Holding):
     ) -> tuple[ModelWeights, Any]:
         """The narrow weights and their indices, which name the same groups in every tier."""
         indices = collections.OrderedDict(
-            (group, chosen[group] if group in chosen else tf.range(width))
-            for group, width in self.widths.items()
+            (field, chosen[group] if group in chosen else tf.range(self.widths[group]))
+            for field, group in self._fields.items()
         )
         return self.narrowed(weights, chosen), indices
 
@@ -205,7 +208,7 @@ class Tiers(Holding):
 
     def as_keras(self, weights: ModelWeights, indices: Any, client_id: int) -> tf.keras.Model:
         tier, spec = int(self.tier(tf.constant(client_id))), self.model_spec
-        own = {group: indices[group] for group in self.plans[tier].kept}
+        own = {group: self._by_group(indices)[group] for group in self.plans[tier].kept}
         full = self.plans[tier].scatter(spec.to_keras_order(weights), own)
         return self.export(tier, self.of_tier(tier, spec.from_keras_order(full), own), own)
 
@@ -220,7 +223,7 @@ class Tiers(Holding):
         )
 
     def held(self, indices: Any) -> Delta:
-        return self._as_delta(self.plans[0].held(indices))
+        return self._as_delta(self.plans[0].held(self._by_group(indices)))
 
     def model_fn(self, tier: int, rescale: str | None = None) -> ModelFn:
         """Builds a model of the tier's size, by default as its clients train it."""
@@ -233,7 +236,13 @@ class Tiers(Holding):
         return narrow_model_fn
 
     def _marked(self, indices: Any) -> Any:
-        return Consecutive(indices) if self._is_consecutive else indices
+        units = self._by_group(indices)
+        return Consecutive(units) if self._is_consecutive else units
+
+    def _by_group(self, indices: Any) -> dict[str, tf.Tensor]:
+        """The units among a slice's indices, or among those that are by group already."""
+        named = ((self._fields.get(name, name), units) for name, units in indices.items())
+        return {group: units for group, units in named if group in self.widths}
 
     def _as_delta(self, values: Sequence[Any]) -> Delta:
         return self.model_spec.changeable(self.model_spec.from_keras_order(values))

@@ -1,14 +1,14 @@
 """Opens a run that began when fewer layers could be cut, so that its `keep` meant other slices."""
 
 import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tff_fl import behaviour
 from tff_fl.algorithms.submodel import build_submodel_fed_avg
 from tff_fl.local.model_spec import ModelSpec
-from tff_fl.rounds.info import ProcessInfo, Trained, Variant
+from tff_fl.rounds.info import Process, ProcessInfo, Trained, Variant
+from tff_fl.rounds.round import is_built
 from tff_fl.slicing.keep import first_release_keep
 from tff_fl.slicing.layout import Layout
 from tff_fl.training import folder, probe
@@ -28,8 +28,11 @@ def changed_keep(path: Path, info: ProcessInfo) -> Any:
     return None if (old := first_release_keep(layout, keep)) == keep else old
 
 
-def as_then(info: ProcessInfo, keep: Any) -> ProcessInfo:
-    """An info whose models are cut by `keep`, under the names that the run gave them."""
+def as_then(process: Process, info: ProcessInfo, keep: Any) -> tuple[Process | None, ProcessInfo]:
+    """The process and the info that cut by `keep`, under the names that the run gave the models.
+
+    Only a builder's own process can be built anew, so for any other the first is None.
+    """
     settings = {**info.settings, "keep": keep}
     if info.privacy:
         settings |= {"privacy": info.privacy, "aggregator": None}
@@ -42,18 +45,15 @@ def as_then(info: ProcessInfo, keep: Any) -> ProcessInfo:
             trained = dataclasses.replace(trained, weights=then.get_model_weights(trained.state))
         return [each._replace(suffix=suffixes[each.suffix]) for each in then.info.variants(trained)]
 
-    return dataclasses.replace(info, variants=variants, choices=then.info.choices, personal=None)
+    theirs = {"choices": then.info.choices, "summary": then.info.summary}
+    old = dataclasses.replace(info, variants=variants, personal=None, **theirs)
+    return then if is_built(process) and not info.personal else None, old
 
 
 def refusal(path: Path, info: ProcessInfo, keep: Any) -> ValueError:
-    flags = " ".join(
-        f"--keep={','.join(f'{name}={size}' for name, size in tier.items())}"
-        if isinstance(tier, Mapping)
-        else f"--keep={tier}"
-        for tier in (keep if isinstance(keep, list) else [keep])
-    )
     return ValueError(
         f"{path} cannot train further: keep={info.settings['keep']} now also cuts layers that "
-        f"stayed whole when that run began. keep={keep} (as flags, {flags}) gives its cut. Start "
-        "a run with that in another output_dir, or finish this one with the release that began it."
+        f"stayed whole when that run began, and its round is your own. keep={keep} gives its cut. "
+        "Start a run with that in another output_dir, or finish this one with the release that "
+        "began it."
     )

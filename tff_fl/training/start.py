@@ -98,8 +98,10 @@ def run(
     trainee.require_process(process, sets_weights=initial_weights is not None)
     path = Path(output_dir).expanduser()
     info = trainee.info_for(process, model_fn, not start_afresh and folder.names_no_algorithm(path))
+    rebuilt = None
     if old_keep := None if start_afresh else first_cut.changed_keep(path, info):
-        info = first_cut.as_then(info, old_keep)
+        rebuilt, info = first_cut.as_then(process, info, old_keep)
+        process = rebuilt or process
     cohort_size = info.privacy.clients_per_round if info.privacy else info.cohort_size
     quotas = None if clients_per_tier is None else Quotas(clients_per_tier, info, data.train)
     if clients_per_round is None:
@@ -165,6 +167,8 @@ def run(
         behaviour.PARAMETERS: _parameters(info, all_callbacks),
         folder.PROVENANCE: _provenance(data) | dict(provenance or {}),
     }
+    if old_keep:
+        later[behaviour.SECTION].pop(probe.RECENT_RULES, None)
     free_models_like(spec.variables)
     state = process.initialize()
     if initial_weights is not None:
@@ -184,7 +188,7 @@ def run(
                 if not (path / name).exists():
                     durable.write_text(path / name, text)
             return loop.recall(snapshot)
-        if old_keep:
+        if old_keep and not rebuilt:
             raise first_cut.refusal(path, info, old_keep)
 
         def begin() -> None:

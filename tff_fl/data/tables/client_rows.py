@@ -17,7 +17,7 @@ def rows_of_clients(table: Table, data: FederatedData) -> tuple[np.ndarray, np.n
                 f"{table.where(row)}: the client {name!r} is also on line "
                 f"{table.places[row_of[name]]}. Give each client one row."
             )
-    found = {}
+    found: dict[int, int] = {}
     for split in filter(None, (data.train, data.validation, data.test)):
         names = {id: tidy(split.name(id)) for id in split.ids.tolist()}
         found |= {id: row_of[name] for id, name in names.items() if name in row_of}
