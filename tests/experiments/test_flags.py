@@ -71,7 +71,7 @@ def test_help_shows_an_example_without_importing_tensorflow(binary):
         (f"--algorithm={PARTS}:narrow --keep=0.5", "a builder of your own that takes keep"),
         (f"--algorithm={PARTS}:narrow --server_momentum=0.5", "takes server_optimizer"),
         (f"--algorithm={PARTS}:narrow,seed=1", "Its fields are width."),
-        ("--rule=prox", "one of attack, clip_gradients, "),
+        ("--rule=prox", "one of attack, augment, clip_gradients, "),
         ("--rule=proximal,mu=1", "Its fields are strength."),
         ("--rule=proximal,strength=high", "give a number"),
         ("--rule=proximal,strength=-1", "give 0 or more"),
