@@ -57,6 +57,7 @@ setup(
     install_requires=TFF_REQUIREMENTS + OWN_REQUIREMENTS,
     extras_require={
         "tff": ["tensorflow-federated==0.87.0"],
+        "hub": ["huggingface-hub>=0.26,<1", "safetensors>=0.4"],  # For examples/resnet18.
         "ray": ["ray==2.52.1"],
         "dev": [
             "hypothesis",

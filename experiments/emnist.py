@@ -14,12 +14,13 @@ from tff_fl.choices import PARTITIONS
 from .cli import algorithm_flags, user_code
 from .cli.command import run_command, start_tensorflow
 from .cli.options import Flag, Options
-from .tasks import shrinking, trainer
+from .tasks import pretrained, shrinking, trainer
 from .tasks.classifier import classifier_fn
 
 _CNNS = "cnn", "cnn_batch_norm", "cnn_dropout", "cnn_wide"
 MODELS = {name: name for name in (*_CNNS, "mlp", "resnet18", "resnet34")}
 MODELS["2nn"] = "two_nn"
+_CHOICES = f"{', '.join(MODELS)}, module:factory, a .keras file"
 TABLE_FLAGS = [
     Flag("client_column", str, None, "A table's column of client names."),
     Flag("label_column", str, None, "A table's column of classes."),
@@ -44,8 +45,9 @@ _READER = [
 GROUPS = {
     "Data and model": [
         Flag("data", str, "digits", "digits, emnist, an .npz, a CSV, an .npy, IDX or LEAF folder."),
-        Flag("model", str, None, f"{', '.join(MODELS)}, module:factory. Else cnn or mlp."),
+        Flag("model", str, None, f"{_CHOICES}. Else cnn or mlp."),
         shrinking.FLAG,
+        *pretrained.FLAGS,
         *_READER,
         *algorithm_flags.IMAGE_FLAGS,
     ],
@@ -54,11 +56,13 @@ GROUPS = {
 
 
 def train(options: Options) -> None:
+    options = pretrained.with_ranks_as_keep(options)
     source, reader_options = options.take("data"), options.take_given(_READER)
     if model := options.take("model"):
         user_code.require_known_model(model, MODELS)
     shrink = shrinking.read_shrinking(options)
     the_trainer = trainer.Trainer(options, "emnist")
+    start = pretrained.Pretrained(options)
     options.refuse_unused()
 
     start_tensorflow()
@@ -68,7 +72,7 @@ def train(options: Options) -> None:
         model, MODELS, input_shape=data.input_shape, num_classes=data.num_classes
     )
     with the_trainer.runtime:
-        model_fn = classifier_fn(shrink(build), data, the_trainer.measures)
+        model_fn = classifier_fn(start.applied_to(shrink(build)), data, the_trainer.measures)
         _, folder = the_trainer.train(data, model_fn)
     print(f"The results are in {folder}.")
 

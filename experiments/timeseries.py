@@ -15,7 +15,7 @@ from tff_fl.csv_files import write_table
 from .cli import user_code
 from .cli.command import run_command, start_tensorflow
 from .cli.options import Flag, Options, with_defaults
-from .tasks import shrinking, trainer
+from .tasks import pretrained, shrinking, trainer
 from .tasks.measures import Measures, Outputs
 
 if TYPE_CHECKING:
@@ -39,8 +39,9 @@ _READER = [
 GROUPS = {
     "Data and model": [
         Flag("data", str, None, "A folder with a CSV per client, or one CSV. Else generated."),
-        Flag("model", str, "gru", "gru, lstm or module:factory."),
+        Flag("model", str, "gru", "gru, lstm, module:factory or a .keras file."),
         shrinking.FLAG,
+        *pretrained.FLAGS,
         *_READER,
     ],
     # A client has a window for every row, so an epoch is far too long a round.
@@ -51,10 +52,12 @@ GROUPS = {
 
 
 def train(options: Options) -> None:
+    options = pretrained.with_ranks_as_keep(options)
     source, reader_options = options.take("data"), options.take_given(_READER)
     user_code.require_known_model(options.take("model"), MODELS)
     shrink = shrinking.read_shrinking(options)
     the_trainer = trainer.Trainer(options, "timeseries")
+    start = pretrained.Pretrained(options)
     options.refuse_unused()
 
     start_tensorflow()
@@ -66,7 +69,9 @@ def train(options: Options) -> None:
         baseline = {"persistence_loss": persistence_loss(data, measures.loss(Outputs()))}
         result, folder = the_trainer.train(
             data,
-            _forecaster_fn(options.take("model"), shrink, data, measures),
+            _forecaster_fn(
+                options.take("model"), lambda f: start.applied_to(shrink(f)), data, measures
+            ),
             lambda row: baseline if "test_loss" in row else {},
             derived_files=[_ERRORS, _PLOT],
         )
@@ -85,7 +90,7 @@ def train(options: Options) -> None:
 
 def _forecaster_fn(
     name: str,
-    shrink: Callable[[shrinking.Factory], shrinking.Factory],
+    prepare: Callable[[shrinking.Factory], shrinking.Factory],
     data: "SeriesData",
     measures: Measures,
 ) -> Callable[[], Any]:
@@ -93,7 +98,7 @@ def _forecaster_fn(
 
     wanted = tuple(data.train.element_spec[1].shape[1:])
     build = user_code.model_factory(name, MODELS, input_shape=data.input_shape, output_shape=wanted)
-    build = shrink(build)
+    build = prepare(build)
     if (shape := user_code.output_shape_of(build(), data.input_shape)) != wanted:
         raise ValueError(
             f"The model's output has shape {shape}, and the targets have shape {wanted}. Build it "

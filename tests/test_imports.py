@@ -16,8 +16,9 @@ ROWS = [
     {"rules", "evaluation"},
     {"rounds"},
     {"aggregators", "stores", "local"},
+    {"models"},
     {"slicing"},
-    {"data", "models", "runtime"},
+    {"data", "runtime"},
 ]
 
 

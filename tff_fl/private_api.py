@@ -177,6 +177,18 @@ def value_behind(handle: tf.Tensor) -> np.ndarray | None:
     return np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
 
 
+def mark_as_loaded_later(variable: tf.Variable) -> None:
+    """Promises that a computation assigns it before any read. A trace sees only its handle."""
+    variable.handle._tff_fl_spec = tf.TensorSpec(variable.shape, variable.dtype)
+
+
+def without_value(handle: tf.Tensor) -> tf.Tensor | None:
+    """For a marked variable, the handle of an empty one in this graph. `tf.Variable` fills it."""
+    if (spec := getattr(handle, "_tff_fl_spec", None)) is None:
+        return None
+    return resource_variable_ops.UninitializedVariable(shape=spec.shape, dtype=spec.dtype).handle
+
+
 def written_by(function: Any) -> list[tuple[tf.Tensor, tf.DType]]:
     """The handle and dtype of each captured variable that a concrete function may change.
 

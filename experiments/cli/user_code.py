@@ -1,11 +1,14 @@
 """Finds the functions that flags name as `package.module:function`."""
 
+import functools
 import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+
+from . import model_files
 
 named_files: set[Path] = set()  # Of the functions and classes that were imported here.
 
@@ -39,6 +42,8 @@ def model_factory(name: str, built_in: Mapping[str, str], **shapes: Any) -> Call
 
     if name in built_in:
         factory = getattr(tff_fl.models, built_in[name])
+    elif model_files.is_file_name(name):
+        factory = functools.partial(model_files.load_model, model_files.model_file(name))
     else:
         factory = import_function("model", name)
     parameters = inspect.signature(factory).parameters
@@ -77,9 +82,10 @@ def model_factory(name: str, built_in: Mapping[str, str], **shapes: Any) -> Call
 
 
 def require_known_model(name: str, built_in: Mapping[str, str]) -> None:
-    if name not in built_in and ":" not in name:
+    if name not in built_in and ":" not in name and not model_files.is_file_name(name):
         raise ValueError(
-            f"--model={name} is unknown. Use {', '.join(built_in)} or package.module:factory."
+            f"--model={name} is unknown. Use {', '.join(built_in)} or package.module:factory, "
+            "or give a .keras file."
         )
 
 

@@ -75,8 +75,8 @@ def test_a_long_checkpoint_of_format_1_goes_on_in_format_2_and_a_later_one_is_re
     assert np.load(save(tmp_path, rows_to(260)))["format"] == 2
     (tmp_path / "checkpoints/round_000250.npz").unlink()
     assert opened(tmp_path)[1] == rows_to(260)
-    write(270, 3)
-    with pytest.raises(NotImplementedError, match=r"format 3.*Upgrade"):
+    write(270, 4)
+    with pytest.raises(NotImplementedError, match=r"format 4.*Upgrade"):
         opened(tmp_path)
 
 

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from tff_fl import private_api, seeds
 from tff_fl.local import fast_recurrence, strided_convolutions
-from tff_fl.local.model_spec import ModelFn, ModelWeights, build_model
+from tff_fl.local.model_spec import ModelFn, ModelWeights, build_model, frozen_ids
 from tff_fl.local.objective import Batch
-from tff_fl.local.substitution import substituted
+from tff_fl.local.substitution import substituted, tables_read_whole
 from tff_fl.shapes import with_shape
 
 Carry = TypeVar("Carry")
@@ -42,6 +42,12 @@ class ClientModel:
         # A computation holds its variables' first values, unless those are zero.
         for variable in tf.nest.flatten(self.variables):
             variable.assign(tf.zeros_like(variable))
+        # A frozen kernel needs no first value, and then shares the memory of the one that it loads.
+        frozen = frozen_ids(self.keras_model)
+        kernels = [v for v in self.variables.non_trainable if id(v) in frozen and v.shape.rank > 1]
+        self._shared = set(map(id, kernels))
+        for kernel in kernels:
+            private_api.mark_as_loaded_later(kernel)
         self._generator = generator or tf.random.Generator.from_state([0, 0, 0], "philox")
         self.side_generator = tf.random.Generator.from_state([0, 0, 0], "philox")
 
@@ -75,7 +81,10 @@ class ClientModel:
                 layer.finalize_state()  # Or it would use what its variables held when it was built.
 
     def __call__(self, x: Any, training: bool) -> Any:
-        with private_api.drawing_from(self.keras_model, self._generator):
+        with (
+            private_api.drawing_from(self.keras_model, self._generator),
+            tables_read_whole(self.keras_model, self._shared),
+        ):
             return self._model.predict_on_batch(x, training)
 
     def run_with(self, trainable: Sequence[tf.Tensor], x: Any, training: bool) -> Any:
@@ -146,7 +155,8 @@ class ClientModel:
         """What the model does within it, with these weights if given, leaves no trace."""
         layers = private_api.all_layers(self.keras_model)
         memories = [x.states for x in layers if isinstance(x, tf.keras.layers.RNN) and x.stateful]
-        variables = [*self.variables.non_trainable, *self._tallies(), *tf.nest.flatten(memories)]
+        variables = [each for each in self.variables.non_trainable if id(each) not in self._shared]
+        variables += [*self._tallies(), *tf.nest.flatten(memories)]
         variables += [] if trainable is None else self.variables.trainable
         values, generator = [variable.read_value() for variable in variables], self._generator
         if trainable is not None:

@@ -162,10 +162,15 @@ def _joined(weights: ModelWeights | Delta) -> list[Any]:
     return [value for part in weights for value in part]
 
 
+def frozen_ids(model: tf.keras.Model) -> set[int]:
+    """Those of the weights of its frozen layers."""
+    layers = private_api.all_layers(model)
+    return {id(weight) for layer in layers if not layer.trainable for weight in layer.weights}
+
+
 def _statistic_positions(model: tf.keras.Model) -> list[int]:
     """Which non-trainable weights a forward pass may change: the real-valued, unless frozen."""
-    layers = private_api.all_layers(model)
-    frozen = {id(weight) for layer in layers if not layer.trainable for weight in layer.weights}
+    frozen = frozen_ids(model)
     return [
         position
         for position, variable in enumerate(model.non_trainable_variables)

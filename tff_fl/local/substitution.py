@@ -1,7 +1,7 @@
 """Runs a Keras model on tensors in place of its variables, so that gradients reach the tensors."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 import tensorflow as tf
 
@@ -31,3 +31,17 @@ def substituted(model: tf.keras.Model, tensors: Sequence[tf.Tensor]) -> Iterator
             f"The model cannot run with other weights, because it still reads {missed[0]}. Keep "
             "that as an attribute of its layer, and put no @tf.function around the layer's code."
         )
+
+
+@contextlib.contextmanager
+def tables_read_whole(model: tf.keras.Model, ids: Set[int]) -> Iterator[None]:
+    """For these embeddings. A variable copies shared memory before it gives single rows."""
+    layers = private_api.all_layers(model) if ids else []
+    tables = [(x, table) for x in layers if id(table := vars(x).get("embeddings")) in ids]
+    try:
+        for layer, table in tables:
+            vars(layer)["embeddings"] = private_api.as_read_by(layer, table, table.read_value())
+        yield
+    finally:
+        for layer, table in tables:
+            vars(layer)["embeddings"] = table

@@ -1,5 +1,9 @@
-"""Keras model factories. Classifiers give logits, and every hidden layer has a stable name."""
+"""Keras model factories, and adapters for a trained model.
 
+Classifiers give logits, and every hidden layer has a stable name.
+"""
+
+from tff_fl.models.adapters import add_adapters, merge_adapters
 from tff_fl.models.convolutional import cnn, cnn_batch_norm, cnn_dropout, cnn_wide
 from tff_fl.models.fully_connected import mlp, two_nn
 from tff_fl.models.language import next_word
@@ -7,12 +11,14 @@ from tff_fl.models.recurrent import gru, lstm
 from tff_fl.models.resnet import resnet18, resnet34
 
 __all__ = [
+    "add_adapters",
     "cnn",
     "cnn_batch_norm",
     "cnn_dropout",
     "cnn_wide",
     "gru",
     "lstm",
+    "merge_adapters",
     "mlp",
     "next_word",
     "resnet18",

@@ -27,11 +27,12 @@ from tff_fl.rounds.messages import Slice
 from tff_fl.rounds.rule import Weights
 from tff_fl.rounds.tracing import local_computation, type_of
 from tff_fl.shapes import with_shape
+from tff_fl.slicing.frozen import warn_if_cut
 from tff_fl.slicing.indexing import Consecutive
 from tff_fl.slicing.keep import Keep, kept_counts
 from tff_fl.slicing.layout import Layout
 from tff_fl.slicing.matching import plan_matching
-from tff_fl.slicing.plan import SubmodelPlan
+from tff_fl.slicing.plan import SubmodelPlan, layout_of
 from tff_fl.slicing.selection import Selection
 
 TierKeeps = Keep | Sequence[Keep]
@@ -72,6 +73,9 @@ class Tiers(Holding):
             raise ValueError(
                 "keep is an empty list; give a size for each tier, such as [0.25, 1.0]."
             )
+        layout = layout_of(self.plans[0])
+        shapes = (layout.narrow_shapes(layout.counts(plan.kept)) for plan in self.plans)
+        warn_if_cut(spec.keras_model, shapes)
         if tier_of is not None and not self.listed_tiers:
             raise ValueError("tier_of needs tiers. Give keep as a list, such as [0.25, 1.0].")
         self.dealt = tier_of if isinstance(tier_of, ClientTiers) else None

@@ -75,6 +75,8 @@ def _copied_into_graph(captured: tf.Tensor) -> tf.Tensor:
     """TFF's graph cannot refer to an eager constant, variable or lookup table."""
     if captured.dtype.is_numpy_compatible:
         return tf.constant(captured.numpy())
+    if (empty := private_api.without_value(captured)) is not None:
+        return empty
     with private_api.eagerly():
         value = private_api.value_behind(captured)
         entries = _table_entries(captured) if value is None else None

@@ -74,6 +74,7 @@ class Findings:
     pooled: list[Axis] = dataclasses.field(default_factory=list)
     recent: list[Axis] = dataclasses.field(default_factory=list)  # See `Call.is_recent`.
     rivals: list[tuple[Axes, str]] = dataclasses.field(default_factory=list)
+    ranks: dict[Recipe, Axis] = dataclasses.field(default_factory=dict)  # Of the adapters.
     unfollowed: dict[Recipe, str] = dataclasses.field(default_factory=dict)
     settings: dict[Recipe, dict[Path, Axis]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(dict)
@@ -118,6 +119,14 @@ class Call:
 
     def units(self, size: int, config: str | Path) -> Axis:
         return self.owns(axes.free(size), config)
+
+    def adapter_rank(self, size: int) -> Axis:
+        """The units that all adapters of this rank share."""
+        ranks = self._findings.ranks
+        rank = next((axis for axis in ranks.values() if axis.size == size), axes.free(size))
+        ranks[self._recipe] = rank
+        self._own.append(rank)
+        return self.setting(rank, "rank")
 
     def owns(self, axis: Axis, config: str | Path) -> Axis:
         """Makes `axis` the one that `keep` means by this layer's name."""

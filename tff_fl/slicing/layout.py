@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence, Set
 import tensorflow as tf
 
 from tff_fl.slicing import axes
+from tff_fl.slicing.adapter import RANK
 from tff_fl.slicing.axes import Axes, Axis, Counts, Units
 from tff_fl.slicing.names import stable_names
 from tff_fl.slicing.rebuild import Changes, rebuild
@@ -56,6 +57,8 @@ class Layout:
         # The runs that the first release kept whole. They change no other's name or meaning.
         self.recent = {run for axis in findings.recent for run in axes.cuttable_runs(axis)}
         self.makers = _makers(model, findings.units, self.names)
+        if ranks := tuple(dict.fromkeys(map(axes.resolve, findings.ranks.values()))):
+            self.makers.insert(0, Maker(RANK, (), ranks))
         self.groups = _named_groups(self.makers, self.recent)
         self.trainable = trainable_flags(model)
         self._settings = dict(findings.settings)

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tff_fl.slicing.adapter import Adapter
 from tff_fl.slicing.recipes import Layer, ModelRecipe, Recipe, Wire, with_sublayers
 
 Path = tuple[str | int, ...]
 Changes = Mapping[Recipe, Mapping[Path, int]]
+Exchange = Callable[[Layer, Layer], Layer]
 
 
 def changed_config(recipe: Recipe, changes: Changes) -> dict[str, Any]:
@@ -20,9 +22,14 @@ def changed_config(recipe: Recipe, changes: Changes) -> dict[str, Any]:
     return config
 
 
-def rebuild(model: ModelRecipe, changes: Changes) -> dict[Recipe, Layer]:
-    """The new layer or model for each recipe, with sizes in their configs changed."""
-    builder = _Builder(changes)
+def rebuild(
+    model: ModelRecipe, changes: Changes, exchange: Exchange = lambda source, layer: layer
+) -> dict[Recipe, Layer]:
+    """The new layer or model for each recipe, with sizes in their configs changed.
+
+    From the old layer and the new one, `exchange` gives the layer that the new graph calls.
+    """
+    builder = _Builder(changes, exchange)
     builder.layer(model)
     # Setting `trainable` overwrites it on everything inside, so go from the outside in.
     for recipe, layer in reversed(builder.built.items()):
@@ -51,8 +58,9 @@ def replace_innermost_call(layer: Layer, call: Callable[..., Any]) -> None:
 
 
 class _Builder:
-    def __init__(self, changes: Changes) -> None:
-        self._changes = changes
+    def __init__(self, changes: Changes, exchange: Exchange) -> None:
+        self._changes, self._exchange = changes, exchange
+        self._called: dict[Recipe, Layer] = {}
         self.built: dict[Recipe, Layer] = {}
 
     def layer(self, recipe: Recipe) -> Layer:
@@ -62,7 +70,8 @@ class _Builder:
                 self.built[recipe] = self._model(recipe, config)
             else:
                 self.built[recipe] = _from_config(recipe, config)
-        return self.built[recipe]
+            self._called[recipe] = self._exchange(recipe.source, self.built[recipe])
+        return self._called[recipe]
 
     def _model(self, recipe: ModelRecipe, config: dict[str, Any]) -> tf.keras.Model:
         inputs = [tf.keras.Input(**arguments) for arguments in config["inputs"]]
@@ -117,7 +126,7 @@ def _from_config(recipe: Recipe, config: dict[str, Any]) -> Layer:
     layer_class = type(recipe.source)
     try:
         with tf.keras.utils.custom_object_scope(recipe.custom_objects):
-            if layer_class is tf.keras.layers.TimeDistributed:
+            if layer_class in (tf.keras.layers.TimeDistributed, Adapter):
                 return layer_class(**config)
             if layer_class is tf.keras.layers.MultiHeadAttention:
                 # Its from_config would make weights for the full model's input shapes.

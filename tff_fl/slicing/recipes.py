@@ -14,6 +14,8 @@ import networkx as nx
 import numpy as np
 import tensorflow as tf
 
+from tff_fl.slicing.adapter import Adapter
+
 Layer: TypeAlias = tf.keras.layers.Layer
 Shape = tuple[int | None, ...] | None
 _CALLABLE_SETTINGS = ("activation", "_regularizer", "_constraint", "_initializer")
@@ -249,7 +251,7 @@ def _live_settings(layer: Layer, config: Mapping[str, Any]) -> dict[str, Any]:
     if type(layer) is tf.keras.layers.Lambda:
         mask = {"mask": layer.mask, "mask_type": "raw"} if "mask" in config else {}
         return {"function": layer.function, "function_type": "raw", **mask}
-    if type(layer) is tf.keras.layers.TimeDistributed:
+    if type(layer) in (tf.keras.layers.TimeDistributed, Adapter):
         return {"layer": layer.layer}
     settings = {}
     for key in config:

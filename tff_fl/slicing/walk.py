@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tff_fl.slicing import axes
 from tff_fl.slicing.axes import Axes, Axis
+from tff_fl.slicing.frozen import whole_layers
 from tff_fl.slicing.layer_call import Call, CannotFollow, Findings, Operand, axes_in, operands_in
 from tff_fl.slicing.recipes import ModelRecipe, Recipe, Shape, Wire
 from tff_fl.slicing.rules import rule_for
@@ -19,6 +20,11 @@ def walk(model: ModelRecipe, names: Mapping[int, str]) -> Findings:
     inputs, outputs = walker.ends(model)
     _keep_whole(outputs, "it is an output of the model")
     _keep_whole(inputs, "it is tied to an input of the model")
+    for layer in whole_layers(model.source):
+        along = [walker.findings.weights.get(positions.get(id(w), -1), ()) for w in layer.weights]
+        _keep_whole(list(map(Operand, along)), f"'{names[id(layer)]}' is frozen")
+    for adapter in walker.findings.ranks:  # Blocks of a rank are meant to join in their layer.
+        walker.findings.hidden -= {positions[id(up.kernel)] for up in adapter.source.ups}
     for rivals, reason in walker.findings.rivals:
         for axis in list(filter(axes.cuttable_runs, rivals))[:-1]:
             axes.keep_whole(axis, reason)

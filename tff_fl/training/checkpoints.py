@@ -15,9 +15,12 @@ from tff_fl import durable
 from tff_fl.csv_files import Row
 from tff_fl.stores.store import Store
 from tff_fl.training import folder
+from tff_fl.training.frozen_file import FrozenFiles, frozen_among, read_arrays
 from tff_fl.training.history import History
 
-_FORMAT = 2  # In format 1 a checkpoint holds all rows, and so has no `earlier_rows`.
+# In format 1 a checkpoint holds all rows, and so has no `earlier_rows`. Format 3 is format 2 with
+# `frozen`, the digest of the file that holds its frozen kernels. Only a state with such has it.
+_FORMAT, _WITH_FROZEN = 2, 3
 _KEPT = 2
 _PLAIN_STATE = "Make the state a fixed nest of lists, tuples and dicts, of arrays and plain values."
 _NAME = re.compile(r"round_(\d+)\.npz")
@@ -51,6 +54,7 @@ class Checkpoints:
         self._directory = output_dir / "checkpoints"
         self._store, self._best_round = store, best_round
         self._history = History(self._directory / folder.ROWS)
+        self._frozen = FrozenFiles(self._directory)
         self._best: dict[int, int | None] = {}  # By checkpoint.
 
     def rounds(self) -> list[int]:
@@ -62,7 +66,7 @@ class Checkpoints:
 
     def read(self, done: int, like: Any) -> _Stored | None:
         """None if it is damaged. `like` is any state of the process."""
-        stored = _read(self._path(done), like)
+        stored = _read(self._path(done), like, self._frozen)
         return stored if stored and stored.earlier_rows + len(stored.rows) == done else None
 
     def save(self, snapshot: Snapshot, healthy_round: int, best_round: int | None) -> None:
@@ -73,6 +77,11 @@ class Checkpoints:
             return
         arrays = {name: _storable(leaf) for name, leaf in _named_leaves(snapshot.state)}
         self._directory.mkdir(exist_ok=True)
+        arrays["format"] = np.asarray(_FORMAT)
+        if frozen := frozen_among(arrays):
+            arrays = {name: array for name, array in arrays.items() if name not in frozen}
+            digest = self._frozen.store(frozen)
+            arrays |= {"format": np.asarray(_WITH_FROZEN), "frozen": np.asarray(digest)}
         earlier = self._history.store(snapshot.rows)
         history = json.dumps(
             {
@@ -83,7 +92,7 @@ class Checkpoints:
         ).encode()
         self._retain([*self.rounds(), done])
         with durable.replacing(self._path(done)) as draft:
-            np.savez(draft, format=_FORMAT, history=np.frombuffer(history, np.uint8), **arrays)
+            np.savez(draft, history=np.frombuffer(history, np.uint8), **arrays)
         healthy = self.latest_up_to(healthy_round) or None
         self._best = {
             last: self._best[last] if last in self._best else self._best_round(snapshot.rows[:last])
@@ -93,6 +102,9 @@ class Checkpoints:
             if old not in (healthy, *self._best.values()):
                 self._path(old).unlink()
         self._retain(self.rounds())
+        if others := self._frozen.digests() - {str(arrays.get("frozen"))}:
+            kept = (read_arrays(self._path(each)) or {} for each in self.rounds())
+            self._frozen.remove(others - {str(each.get("frozen")) for each in kept})
 
     def restore(self, first_state: Any, warn: Callable[[str], None]) -> Snapshot:
         """The latest readable checkpoint, or the start if the run has not begun."""
@@ -160,18 +172,14 @@ def unresumable(first_state: Any, state: Any) -> str | None:
     return f"This run cannot be resumed, since {faults[0]}. {_PLAIN_STATE}" if faults else None
 
 
-def _read(path: Path, first_state: Any) -> _Stored | None:
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            arrays = dict(archive)
-        version = int(arrays["format"])
-    except (MemoryError, PermissionError):
-        raise
-    except Exception:  # A changed byte can fail anywhere in the parsers of zip and npy.
+def _read(path: Path, first_state: Any, frozen: FrozenFiles) -> _Stored | None:
+    if "format" not in (arrays := read_arrays(path) or {}):
         return None
-    folder.require_known_format(path, version, _FORMAT)
+    folder.require_known_format(path, int(arrays["format"]), _WITH_FROZEN)
     if "history" not in arrays:
         return None
+    if "frozen" in arrays:
+        arrays |= frozen.restore(str(arrays.pop("frozen")), dict(_named_leaves(first_state))) or {}
     # Shapes are not compared: they may grow, as in tree aggregation, and zip has checksums.
     names = [name for name, _ in _named_leaves(first_state)]
     if unknown := sorted(arrays.keys() - {"format", "history", *names}):

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tff_fl import durable
 from tff_fl.data import FederatedData, Scaling, SeriesData
+from tff_fl.models.adapters import merge_adapters
 from tff_fl.training.folder import FORMAT
 
 
@@ -24,6 +25,8 @@ def require_savable(model: tf.keras.Model) -> None:
 
 
 def in_own_units(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
+    """The model as a user gets it, which also has any adapters merged."""
+    model = merge_adapters(model)
     before, after = [], []
     if data.scaling is not None:
         mean, std = data.scaling

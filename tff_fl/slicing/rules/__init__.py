@@ -9,6 +9,7 @@ from tff_fl.slicing.axes import Axis
 from tff_fl.slicing.layer_call import CannotFollow, LayerCall
 from tff_fl.slicing.recipes import Layer, keras_class_name
 from tff_fl.slicing.rules import (
+    adapters,
     applications,
     attention,
     einsum,
@@ -24,6 +25,7 @@ from tff_fl.slicing.rules import (
 
 _RULES: dict[type, Callable[..., Any]] = {}
 for _family in (
+    adapters,
     attention,
     einsum,
     elementwise,

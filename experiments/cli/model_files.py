@@ -1,0 +1,113 @@
+"""Reads the Keras files that `--model` and `--initial_weights` name."""
+
+import contextlib
+import json
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_WRAPPER = "in_own_units"  # A run puts its data's scaling around the model that it trained.
+_OF_COMPILE = {"optimizer", "metrics"}
+_UNREADABLE = (AttributeError, ImportError, KeyError, OSError, TypeError, ValueError)
+
+
+def is_file_name(model: str) -> bool:
+    return model.endswith(".keras")
+
+
+def model_file(name: str) -> Path:
+    return _checked("model", Path(name).expanduser())
+
+
+def weights_file(name: str) -> Path:
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        if not (path / "model.keras").exists():
+            raise FileNotFoundError(
+                f"--initial_weights={name} has no model.keras. Give the folder of a finished run."
+            )
+        path /= "model.keras"
+    if path.suffix not in (".keras", ".h5"):
+        raise ValueError(
+            f"--initial_weights={name} is no .keras file, .h5 file or folder of a run. Give one."
+        )
+    return _checked("initial_weights", path)
+
+
+def load_model(path: Path) -> Any:
+    import tensorflow as tf
+
+    try:
+        model = tf.keras.models.load_model(path, compile=False, safe_mode=True)
+    except _UNREADABLE as error:
+        raise ValueError(
+            f"--model={path} cannot be loaded in the safe mode of Keras 2. For Lambda or custom "
+            "layers, build the model in a module:factory, and give the file as --initial_weights. "
+            f"Keras said: {_reason(error)}"
+        ) from error
+    return _unwrapped(model) if model.name == _WRAPPER else model
+
+
+def weights_in(path: Path, model: Any) -> list[Any]:
+    """Loads them into `model`, and lists them. Nothing that the file describes is built."""
+    import tensorflow as tf
+
+    misfit = f"--initial_weights={path} does not fit --model. Give the weights of the same layers."
+    try:
+        is_wrapped = path.suffix == ".keras" and _name_in(path) == _WRAPPER
+        (tf.keras.Sequential([model]) if is_wrapped else model).load_weights(str(path))
+        stored = _count_in(path)
+    except _UNREADABLE as error:
+        raise ValueError(f"{misfit} Keras said: {_reason(error)}") from error
+    # Keras passes over the file's further layers without a word.
+    if stored > len(model.weights):
+        raise ValueError(f"{misfit} It has {stored} arrays, and the model {len(model.weights)}.")
+    return model.get_weights()
+
+
+def _checked(flag: str, path: Path) -> Path:
+    if not path.is_file():
+        raise FileNotFoundError(f"--{flag}={path} does not exist. Give the path of a file.")
+    # Keras would read any other with its old loader, which has no safe mode.
+    if path.suffix == ".keras" and not zipfile.is_zipfile(path):
+        raise ValueError(
+            f"--{flag}={path} is damaged, or not in the .keras format. Save it again, with "
+            'model.save("name.keras").'
+        )
+    return path
+
+
+def _unwrapped(model: Any) -> Any:
+    """The new run scales its own data."""
+    return next(layer for layer in model.layers if hasattr(layer, "layers"))
+
+
+def _name_in(path: Path) -> str | None:
+    with zipfile.ZipFile(path) as archive:
+        return json.loads(archive.read("config.json"))["config"].get("name")
+
+
+def _count_in(path: Path) -> int:
+    """The arrays of its layers. Keras itself counts those of an old .h5 file, which gives 0."""
+    import h5py
+
+    names: list[str] = []
+    with _opened(path) as file, h5py.File(file) as weights:
+        weights.visit(names.append)
+    paths = (name.split("/") for name in names)
+    return sum(parts[-2:-1] == ["vars"] and _OF_COMPILE.isdisjoint(parts) for parts in paths)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    if path.suffix != ".keras":
+        yield path
+        return
+    with zipfile.ZipFile(path) as archive, archive.open("model.weights.h5") as file:
+        yield file
+
+
+def _reason(error: Exception) -> str:
+    """Keras quotes whole configs, and ends with the cause."""
+    return str(error).rpartition("Exception encountered: ")[2].strip()[:300]
