@@ -25,7 +25,7 @@ KERNELS = {
 
 
 @tf.keras.utils.register_keras_serializable("tff_fl")
-class Adapter(layers.Wrapper):
+class Adapter(tf.keras.layers.Wrapper):
     """Computes as `layer` would with `kernel + down @ up`, each read as a matrix.
 
     Where it can, it runs the factors beside the kernel, and so needs no second tensor of that size.
