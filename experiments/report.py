@@ -1,4 +1,4 @@
-"""Compares runs in a Markdown table, and plots them against rounds and against bytes.
+"""Compares runs in a Markdown table, and plots them against rounds, bytes and simulated time.
 
 Give it the output folders of runs or of sweeps. Runs that differ only in their seed share a row,
 with their mean and standard deviation. A baseline's run gets the paper's figure beside it.
@@ -24,7 +24,7 @@ from .reports.recorded import Run, default_metric, find_runs
 
 _MEASURE = [
     Flag("metric", str, None, "A column of metrics.csv. By default test_accuracy, or test_loss."),
-    Flag("target", float, None, "Counts the rounds to this value, such as 0.97."),
+    Flag("target", float, None, "Gives the rounds and time to this value, such as 0.97."),
     MODE._replace(needs="--target"),
     Flag("last_rounds", int, None, "Averages the evaluations in so many rounds.", minimum=1),
 ]
@@ -92,6 +92,8 @@ def _row(experiment: Experiment, heading: str) -> dict[str, str]:
         "Rounds": experiment.length(),
         as_code(heading): experiment.result() + other_metric,
         "Rounds to target": experiment.time_to_target(),
+        "Simulated time": experiment.simulated_time(),
+        "Simulated time to target": experiment.simulated_time_to_target(),
         **experiment.bytes_moved(),
         "Operations": experiment.operations(),
     }

@@ -11,6 +11,7 @@ from tff_fl import testing as testing
 from tff_fl import training as training
 from tff_fl.aggregators.robust import RobustAggregator as RobustAggregator
 from tff_fl.algorithms.fed_avg import build_fed_avg as build_fed_avg
+from tff_fl.algorithms.fed_buff import build_fed_buff as build_fed_buff
 from tff_fl.algorithms.fed_sgd import build_fed_sgd as build_fed_sgd
 from tff_fl.algorithms.gossip.builder import build_gossip as build_gossip
 from tff_fl.algorithms.gossip.mixing import mixing_matrix as mixing_matrix

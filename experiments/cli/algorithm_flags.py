@@ -7,7 +7,7 @@ import tff_fl
 from tff_fl.choices import AVERAGES, CLIENT_WEIGHTINGS, NODE_INITS, RESCALE_EXPONENTS, SELECTIONS
 
 from . import aggregation_flags
-from .builders import ALGORITHMS, Builder, needs
+from .builders import ALGORITHMS, BufferedBuilder, Builder, needs
 from .command import start_tensorflow
 from .optimizer_flags import read_optimizer, read_schedule
 from .options import Flag, Options
@@ -53,7 +53,7 @@ FLAGS = [
         "keep",
         "repeated",
         "0.8",
-        "A fraction, or units by layer: conv_2=16,dense=410. Repeat it for tiers.",
+        "A fraction, units by layer as in conv_2=16,dense=410, or auto. Repeat it for tiers.",
         needs("keep"),
     ),
     Flag(
@@ -89,7 +89,7 @@ FLAGS = [
         "client_weighting",
         CLIENT_WEIGHTINGS,
         None,
-        "By default examples, but uniform for --algorithm=scaffold, a robust aggregator and noise.",
+        "By default examples, but uniform for scaffold, a buffer, a robust aggregator and noise.",
         needs("client_weighting"),
         brief=False,
     ),
@@ -127,7 +127,9 @@ _PLAIN = (
     "average",
     "rescale",
     "init",
+    "buffer_size",
 )
+_AUTO = "auto"
 _SHORT_FOR_RULES = {
     "local_layers": "LocalLayers",
     "personalize_epochs": "FineTune",
@@ -165,9 +167,8 @@ class Algorithm:
 
     def _read_plain(self, options: Options) -> dict[str, Any]:
         private = self._aggregation.is_private
-        defaults = {
-            "client_weighting": "uniform" if self.builder == Builder("scaffold") else "examples"
-        }
+        is_even = self.builder == Builder("scaffold") or isinstance(self.builder, BufferedBuilder)
+        defaults = {"client_weighting": "uniform" if is_even else "examples"}
         defaults |= _UNDER_NOISE if private else {}
         wanted = [name for name in _PLAIN if self.builder.wants(name, options)]
         if self._aggregation.is_robust:
@@ -191,7 +192,11 @@ class Algorithm:
                 f"--selection={selection} is unknown. Use {', '.join(SELECTIONS)} or "
                 "package.module:function."
             )
-        if "keep" in arguments:
+        if _AUTO in arguments.get("keep", ()):
+            if len(arguments["keep"]) > 1:
+                raise ValueError("--keep=auto finds all the tiers. Give no other --keep.")
+            arguments["keep"] = _AUTO
+        elif "keep" in arguments:
             tiers = [parse_keep(text) for text in arguments["keep"]]
             arguments["keep"] = tiers if len(tiers) > 1 else tiers[0]
         return arguments
@@ -201,6 +206,14 @@ class Algorithm:
         """0 without tiers."""
         keep = self._arguments.get("keep")
         return len(keep) if isinstance(keep, list) else 0
+
+    @property
+    def finds_tiers(self) -> bool:
+        """Whether `keep` is still to be found from the devices, and given to `use_keep`."""
+        return self._arguments.get("keep") == _AUTO
+
+    def use_keep(self, keep: list[float]) -> None:
+        self._arguments["keep"] = keep
 
     def build(
         self,

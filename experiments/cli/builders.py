@@ -22,6 +22,7 @@ BUILT_IN = {
     "keyed": (*_OPEN, "layer", "max_keys"),
 }
 ALGORITHMS = [name for name in BUILT_IN if name != "keyed"]  # That one is the text binary's.
+_NOT_BUFFERED = ("aggregator", "privacy", "proximal_strength", "tier_layers")
 _STANDARD = {"seed"}.union(*(BUILT_IN[name] for name in ALGORITHMS)) - {"tier_of"}
 
 
@@ -55,6 +56,19 @@ class Builder:
     def call(self, model_fn: Any, arguments: Mapping[str, Any]) -> Any:
         suffix = "_fed_avg" if self.name in ("submodel", "keyed") else ""
         return getattr(tff_fl, f"build_{self.name}{suffix}")(model_fn, **arguments)
+
+
+@dataclasses.dataclass(frozen=True)
+class BufferedBuilder(Builder):
+    """FedBuff, with the whole model of `fed_avg` or the slices of `submodel`."""
+
+    def names(self, argument: str) -> bool:
+        return argument == "buffer_size" or (
+            argument not in _NOT_BUFFERED and super().names(argument)
+        )
+
+    def call(self, model_fn: Any, arguments: Mapping[str, Any]) -> Any:
+        return tff_fl.build_fed_buff(model_fn, **arguments)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +115,7 @@ def read_builder(options: Options, built_in: list[str], supplied: Sequence[str] 
     spec = Spec.parse("algorithm", options.take("algorithm"))
     if not spec.is_built_in:
         by_flags = [name for name in _STANDARD if _flag_of(name) in options.flags]
+        by_flags += ["buffer_size"] * _is_given(options, "buffer_size")
         options.settle("algorithm", part := Part(spec, [*by_flags, "population", *supplied]))
         return OwnBuilder(spec.name, part)
     if spec.target not in built_in:
@@ -110,7 +125,30 @@ def read_builder(options: Options, built_in: list[str], supplied: Sequence[str] 
         )
     if spec.fields:
         raise ValueError(f"--algorithm={spec.target} has no fields. Its settings are flags.")
+    if spec.target in ("fed_avg", "submodel") and _is_given(options, "buffer_size"):
+        _require_bufferable(options)
+        return BufferedBuilder(spec.target)
     return Builder(spec.target)
+
+
+def _is_given(options: Options, flag: str) -> bool:
+    return flag in options.flags and options.given(flag)
+
+
+def _require_bufferable(options: Options) -> None:
+    for flag in filter(options.given, ("noise_multiplier", "target_epsilon")):
+        raise ValueError(
+            f"Epsilon would not hold with --buffer_size, under which fast clients take part more "
+            f"often than the accountant assumes. Leave out that or --{flag}."
+        )
+    instead = {
+        "aggregator": "",
+        "clip_norm": "",
+        "tier_layers": "",
+        "proximal_strength": ", and pass --rule=proximal",
+    }
+    for flag in filter(options.given, instead):
+        raise ValueError(f"--buffer_size does not take --{flag}. Leave that out{instead[flag]}.")
 
 
 def _flag_of(argument: str) -> str:

@@ -57,12 +57,13 @@ WHERE = [
     Flag("ray_address", str, None, "host:port of a cluster.", "--runtime=ray", brief=False),
     Flag("ray_gpus_per_task", float, 0.0, "May be a fraction.", "--runtime=ray", brief=False),
 ]
-# The run itself compares the data, the graph and the tiers by content, so their files may move,
-# and of the callbacks only those that decide something, so a logger may come and go.
+# The run itself compares the data, the graph, the tiers and the devices by content, so their files
+# may move, and of the callbacks only those that decide something, so a logger may come and go.
 _FREE_TO_CHANGE = (
     "data",
     "topology",
     "tier_file",
+    "devices",
     "callback",
     "total_rounds",
     "rounds_per_eval",
@@ -132,7 +133,7 @@ def _as_setting(value: Any) -> Any:
 def output_dir(options: Options, binary: str) -> Path:
     """By default, named after the settings: the same command resumes, and another starts afresh."""
     sources = [options.applied.get(name) for name in ("data", "topology")]
-    sources += filter(None, [options.applied.get("tier_file")])
+    sources += filter(None, map(options.applied.get, ("tier_file", "devices")))
     sources += _as_setting(options.applied.get("callback", []))
     described = json.dumps([sources, result_settings(options)], sort_keys=True)
     default = f"runs/{binary}-{hashlib.sha256(described.encode()).hexdigest()[:8]}"

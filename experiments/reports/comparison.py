@@ -16,7 +16,7 @@ from tff_fl import durable
 from .baseline import Baseline
 from .direction import is_accuracy
 from .labels import labels_of
-from .recorded import BYTES, OPERATIONS, Run
+from .recorded import BYTES, OPERATIONS, SIMULATED, Run
 from .repeats import is_repeat
 
 _bytes = EngFormatter(unit="B", places=1)
@@ -87,6 +87,26 @@ class Experiment:
             return f"{rounds[0]:,} to {target}"
         return f"{statistics.mean(rounds):,.1f} ± {statistics.stdev(rounds):,.1f} to {target}"
 
+    @property
+    def has_clock(self) -> bool:
+        return all(SIMULATED in run.evaluations for run in self.runs)
+
+    def simulated_time(self) -> str:
+        return self._seconds_at([run.rounds for run in self.runs])
+
+    def simulated_time_to_target(self) -> str:
+        """Empty unless every seed reached it, which `time_to_target` says."""
+        return self._seconds_at(self.rounds_to_target())
+
+    def _seconds_at(self, rounds: Sequence[int]) -> str:
+        if not self.has_clock or len(rounds) < len(self.runs):
+            return ""
+        seconds = [r.evaluations[SIMULATED][at] for r, at in zip(self.runs, rounds, strict=True)]
+        mean = statistics.mean(seconds)
+        style = ",.0f" if mean >= 100 else ".3g"
+        spread = f" ± {statistics.stdev(seconds):{style}}" if len(seconds) > 1 else ""
+        return f"{mean:{style}}{spread} s"
+
     def bytes_moved(self) -> dict[str, str]:
         totals = pd.DataFrame([run.evaluations[BYTES].iloc[-1] for run in self.runs]).mean()
         shown = totals.map(_bytes, na_action="ignore").fillna("")  # A process may count none.
@@ -129,15 +149,20 @@ def as_code(text: str) -> str:
 
 
 def draw(path: Path, experiments: Sequence[Experiment]) -> None:
-    """The mean over seeds against rounds and against bytes, with the seeds' range shaded."""
-    figure = Figure(figsize=(10, 4 + 0.22 * len(experiments)), layout="constrained")
-    by_round, by_bytes = figure.subplots(1, 2, sharey=True)
+    """The mean over seeds against rounds, bytes and any simulated time, with the range shaded."""
+    panels = 2 + any(experiment.has_clock for experiment in experiments)
+    figure = Figure(figsize=(5 * panels, 4 + 0.22 * len(experiments)), layout="constrained")
+    by_round, by_bytes, *by_time = figure.subplots(1, panels, sharey=True)
     lines = []
     for number, experiment in enumerate(experiments):
         runs, color = experiment.runs, f"C{number % 10}"
         curves = pd.concat([run.curve(experiment.metric) for run in runs], axis=1, join="inner")
         moved = sum(run.evaluations.loc[curves.index, BYTES].sum(axis=1) for run in runs)
-        for axes, x in (by_round, curves.index), (by_bytes, moved / len(runs)):
+        places = [(by_round, curves.index), (by_bytes, moved / len(runs))]
+        if experiment.has_clock:
+            seconds = sum(run.evaluations.loc[curves.index, SIMULATED] for run in runs)
+            places.append((by_time[0], seconds / len(runs)))
+        for axes, x in places:
             (line,) = axes.plot(
                 x,
                 curves.mean(axis=1, skipna=False),
@@ -150,13 +175,14 @@ def draw(path: Path, experiments: Sequence[Experiment]) -> None:
     metric = min((each.metric for each in experiments), key=len)
     by_round.set(xlabel="round", ylabel=metric.replace("_", " "))
     by_round.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    low, high = by_bytes.dataLim.intervalx
-    scale = "log" if high > 20 * low else "linear"
-    by_bytes.set(xlabel="bytes down and up, over all clients", xscale=scale)
+    titles = "bytes down and up, over all clients", "simulated seconds"
+    for axes, title in zip([by_bytes, *by_time], titles, strict=False):
+        low, high = axes.dataLim.intervalx
+        axes.set(xlabel=title, xscale="log" if high > 20 * low else "linear")
     by_bytes.xaxis.set_major_formatter(EngFormatter(unit="B"))
     if is_accuracy(metric):
         by_round.yaxis.set_major_formatter(PercentFormatter(1))
-    for axes in by_round, by_bytes:
+    for axes in by_round, by_bytes, *by_time:
         axes.grid(alpha=0.3)
     legend = figure.legend(lines, [""] * len(lines), loc="outside lower left", frameon=False)
     for text, experiment in zip(legend.get_texts(), experiments, strict=True):

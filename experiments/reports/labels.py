@@ -47,7 +47,7 @@ def labels_of(runs: Sequence[Run]) -> list[str]:
 def _flags(run: Run) -> dict[str, _Setting]:
     flags = settings_of(run)
     flags.setdefault("rule", NONE)
-    return {name: _Setting(text, name in _IMPLIED) for name, text in flags.items()}
+    return {n: _Setting(text, n in _IMPLIED and text != "auto") for n, text in flags.items()}
 
 
 def _split_into_fields(flag: str, settings: Sequence[dict[str, _Setting]]) -> None:
@@ -77,7 +77,7 @@ def _arguments(run: Run) -> dict[str, _Setting]:
             found |= {f"{name}.{key}": _Setting(_text(v), True) for key, v in numbers.items()}
         if name in ("rules", "callbacks") and isinstance(value, list):
             value = list(map(snake_case, value))
-        if name not in ("seed", "population"):
+        if name not in ("seed", "population", "the devices' seed"):
             found[name] = _Setting(_text(value))
     parameters = record.get(behaviour.PARAMETERS, {})
     for name, value in parameters.items():

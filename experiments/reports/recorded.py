@@ -16,6 +16,7 @@ from .direction import higher_is_better
 
 BYTES = ["bytes_down", "bytes_up"]
 OPERATIONS = "operations"
+SIMULATED = "simulated_seconds"  # A running total already.
 # Runs that differ only in these flags are repeats of one experiment.
 INCIDENTAL = ["seed", "total_rounds", "rounds_per_eval", "rounds_per_checkpoint"]
 INCIDENTAL += [flag.name for flag in WHERE]

@@ -23,6 +23,7 @@ def is_repeat(first: Run, second: Run) -> bool:
         and _same_length(first, second)
         and settings_of(first) | {"data": ""} == settings_of(second) | {"data": ""}
         and _same_method(first, second)
+        and _same_fleet(first, second)
         and _same_data(first, second)
         and _same_model(first, second)
     )
@@ -56,6 +57,8 @@ def _same_method(first: Run, second: Run) -> bool:
         by_seed.add("population")  # The split decides how many clients get examples.
     if first.flags.get("topology") in TOPOLOGIES:
         by_seed.add("mixing")
+    if first.flags.get("keep") == "auto":  # The seed deals the devices, which decide the tiers.
+        by_seed |= {"keep", "tier_of"}
 
     def part(run: Run, section: str) -> dict[str, Any]:
         items = run.record.get(section, {}).items()
@@ -66,6 +69,12 @@ def _same_method(first: Run, second: Run) -> bool:
     return all(
         part(first, section) == part(second, section) for section in sections
     ) and not behaviour.changed_parameters(*parameters)
+
+
+def _same_fleet(first: Run, second: Run) -> bool:
+    """A file may change under its name. Only a dealt one has a digest that all seeds share."""
+    one, other = (run.record.get("loop", {}) for run in (first, second))
+    return "the devices' seed" not in one or one["devices"] == other.get("devices")
 
 
 def _same_data(first: Run, second: Run) -> bool:

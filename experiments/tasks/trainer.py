@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 import tff_fl
 from tff_fl.csv_files import Row
 
-from ..cli import aggregation_flags, algorithm_flags, optimizer_flags, run_flags, tier_flags
+from ..cli import (
+    aggregation_flags,
+    algorithm_flags,
+    clock_flags,
+    optimizer_flags,
+    run_flags,
+    tier_flags,
+)
 from ..cli.builders import ALGORITHMS, Builder, read_builder
 from ..cli.options import Options
 from ..cli.specs import Part
@@ -23,6 +30,7 @@ GROUPS = {
     "Loss and metrics": measures.FLAGS,
     "Algorithm": algorithm_flags.FLAGS,
     "Tiers": tier_flags.FLAGS,
+    "Simulated clock": clock_flags.FLAGS,
     "Optimizers": optimizer_flags.FLAGS,
     "Aggregation and privacy": aggregation_flags.FLAGS,
     "Rounds": run_flags.ROUNDS,
@@ -37,6 +45,7 @@ class Trainer:
         self._options, self._binary = options, binary
         builder = read_builder(options, ALGORITHMS)
         self._algorithm = algorithm_flags.Algorithm(options, builder)
+        self._clocking = clock_flags.Clocking(options, self._algorithm.finds_tiers)
         self._tiering = tier_flags.Tiering(options, self._algorithm.tier_count)
         self._rounds = run_flags.read_rounds(options, builder != Builder("fed_sgd"))
         self._callbacks = run_flags.read_callbacks(options)
@@ -64,6 +73,10 @@ class Trainer:
         cohort = run_flags.cohort_size(options, population, everyone, sum(quotas or [10]))
         folder = run_flags.output_dir(options, self._binary)
         derived = DerivedFiles(folder, derived_files)
+        devices = self._clocking.devices(data)
+        if self._algorithm.finds_tiers:
+            keep, tiers = self._clocking.find_tiers(model_fn, data, devices, self._rounds)
+            self._algorithm.use_keep(keep)
         process = self._algorithm.build(model_fn, population, cohort, tiers)
         exported = personal_models.chosen(self._exported, process, data)
         result = run(
@@ -75,9 +88,11 @@ class Trainer:
             settings=run_flags.result_settings(options),
             extra_metrics=lambda row: derived.outdate(row) | extra_metrics(row),
             extra_files={"run.flags": options.as_flag_file()},
+            **self._clocking.arguments(devices),
             **self._rounds | {"clients_per_round": cohort, "clients_per_tier": quotas},
         )
         _print_summary(result.summary)
+        clock_flags.print_clock(result.summary)
         personal_models.export(exported, result, folder)
         if delta := options.applied.get("delta"):
             spent = result.metrics[-1]["epsilon"]

@@ -76,7 +76,8 @@ NARROW, WIDE = (3 * 2 * (5 + 3) * units for units in (2, 8))
 )
 @pytest.mark.slow
 def test_operations_follow_the_models_that_a_client_trains(options, wide):
-    assert build(**options).info.operations(DATA.train.element_spec[0]) == [NARROW, wide]
+    costs = build(**options).info.operations(DATA.train.element_spec[0])
+    assert [cost.operations for cost in costs] == [NARROW, wide]
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ from tff_fl.data.client_tiers import ClientTiers
 from tff_fl.data.clients.federated_data import FederatedData
 from tff_fl.data.clients.population import Population
 from tff_fl.data.clients.scaling import Scaling
+from tff_fl.data.devices import Devices
 from tff_fl.data.in_memory import from_arrays, from_client_data
 from tff_fl.data.mapped.conversion import convert
 from tff_fl.data.series.forecasting import SeriesData, load_series
@@ -13,6 +14,7 @@ from tff_fl.data.text.speeches import SpeechData, load_speeches
 
 __all__ = [
     "ClientTiers",
+    "Devices",
     "FederatedData",
     "Population",
     "Scaling",

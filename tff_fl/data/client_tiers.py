@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tff_fl.data.checks import listed, whole_number
-from tff_fl.data.clients.federated_data import Data, FederatedData, with_training_clients
+from tff_fl.data.clients.federated_data import Data, FederatedData, id_count, with_training_clients
 from tff_fl.data.clients.streams import Draw, stream
 from tff_fl.data.tables.client_rows import rows_of_clients
 from tff_fl.data.tables.numeric import read_numbers
@@ -53,7 +53,7 @@ class ClientTiers:
                 f"The tiers' shares are {parts.tolist()}; give a number above 0 for each tier, "
                 "adding up to 1, such as 0.6, 0.3 and 0.1."
             )
-        tiers = np.zeros(_id_count(data), np.int32)
+        tiers = np.zeros(id_count(data), np.int32)
         order = stream(seed, Draw.TIERS).permutation(len(tiers))
         trains = np.isin(order, data.train.ids)
         for ids in order[trains], order[~trains]:
@@ -77,7 +77,7 @@ class ClientTiers:
                 f"{table.where(int(is_bad.argmax()), column)}: this is no tier. Give the place of "
                 "the client's size among the keeps, counting from 0."
             )
-        tiers = np.zeros(_id_count(data), np.int32)
+        tiers = np.zeros(id_count(data), np.int32)
         ids, rows = rows_of_clients(table, data)
         tiers[ids] = values[rows]
         if (empty := _first_empty(tiers, data, tiers.max() + 1)) is not None:
@@ -111,11 +111,6 @@ class ClientTiers:
         origin = {name: value for name, value in (self.origin or {}).items() if name != "seed"}
         described = {name: np.asarray(value).tolist() for name, value in origin.items()}
         return with_training_clients(data, self.by_id >= lowest, [lowest, described])
-
-
-def _id_count(data: FederatedData) -> int:
-    splits = data.train, data.test, data.validation
-    return 1 + max(int(split.ids[-1]) for split in splits if split)
 
 
 def _first_empty(tiers: np.ndarray, data: FederatedData, count: int) -> int | None:

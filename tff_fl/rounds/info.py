@@ -14,6 +14,7 @@ from tff_fl.rounds.aggregation import factory_of
 from tff_fl.rounds.client import Client
 from tff_fl.rounds.personal import PersonalModels
 from tff_fl.rounds.privacy import Privacy
+from tff_fl.slicing.operations import Cost
 from tff_fl.stores.client_states import ClientStates
 
 Metrics = Mapping[str, Any]
@@ -87,7 +88,8 @@ class ProcessInfo:
     and `choices` gives what a user's `selection` and `tier_of` decide, for a run to compare.
     `tiers_of` gives the tiers of an array of ids, and `stale_statistics` says that BatchNorm's do
     not fit the weights that are evaluated. From the spec of a batch's inputs, `operations` gives
-    those of training on one example, by tier.
+    those of training on one example, with its memory, by tier. `buffer_size` marks an asynchronous
+    process, whose `next` takes so many clients, and also `downloaded` and `awaited`.
     """
 
     name: str
@@ -110,10 +112,9 @@ class ProcessInfo:
     tiers_of: Callable[[np.ndarray], np.ndarray] | None = dataclasses.field(
         default=None, repr=False
     )
-    operations: Callable[[Any], Sequence[float]] | None = dataclasses.field(
-        default=None, repr=False
-    )
+    operations: Callable[[Any], Sequence[Cost]] | None = dataclasses.field(default=None, repr=False)
     stale_statistics: bool = dataclasses.field(default=False, repr=False)
+    buffer_size: int | None = dataclasses.field(default=None, repr=False)
 
 
 def whole_model(model_fn: ModelFn, weights: ModelWeights) -> Variant:

@@ -1,31 +1,179 @@
-"""Counts a model's floating-point operations with TensorFlow's profiler."""
+"""What training a model costs: operations, by the formulas of TensorFlow's profiler, and memory.
 
+The profiler's own front end skips loops, function calls, `einsum` and ops of unknown shape, and
+gives too low a count for them. So this walks the graph itself, by TensorFlow's private names.
+"""
+
+import copy
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework import function_def_to_graph, ops, tensor_util
+from tensorflow.python.profiler.internal import flops_registry  # noqa: F401  It registers them.
+from tensorflow.python.util import deprecation
 
-from tff_fl import private_api
+from tff_fl import autograph
 
-_OPAQUE = (
-    "While",
-    "StatelessWhile",
-    "If",
-    "StatelessIf",
-    "PartitionedCall",
-    "StatefulPartitionedCall",
+_PASSES = 3  # The backward pass counts as two forward ones, as in FedScale (Lai et al. 2022).
+# The ops that make up nearly all of a count. One of them that has no formula is an error.
+_HEAVY = re.compile(
+    r"MatMul|Einsum|Conv[23]?(D|$)|Conv2d|LSTM|GRU|RNN|FFT|PyFunc|Solve|Inverse|Svd"
 )
 
 
-def forward_operations(model: tf.keras.Model, x_spec: Any) -> int:
-    """Those of predicting one example. `x_spec` is that of a batch's inputs."""
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """That of training."""
+
+    operations: float  # For one example.
+    fixed_bytes: int  # The weights, and of the trainable ones a gradient and the copy received.
+    example_bytes: int  # Each product's output, before and after its activation.
+
+    def memory(self, batch_size: int) -> int:
+        """An estimate, in bytes."""
+        return self.fixed_bytes + batch_size * self.example_bytes
+
+
+def training_cost(models: Sequence[tf.keras.Model], x_spec: Any) -> Cost:
+    """Of stepping all these models for each batch. `x_spec` is that of a batch's inputs."""
     one = tf.nest.map_structure(
         lambda spec: tf.TensorSpec([1, *spec.shape[1:]], spec.dtype), x_spec
     )
     if not all(spec.shape.is_fully_defined() for spec in tf.nest.flatten(one)):
         raise ValueError("Operations can be counted only for examples of a fixed shape.")
-    with private_api.eagerly():
-        graph = tf.function(lambda x: model(x, training=False)).get_concrete_function(one).graph
-    if hidden := next((op for op in graph.get_operations() if op.type in _OPAQUE), None):
-        raise ValueError(f"The profiler cannot count the operations inside {hidden.name}.")
-    options = tf.compat.v1.profiler.ProfileOptionBuilder.float_operation() | {"output": "none"}
-    return int(tf.compat.v1.profiler.profile(graph, cmd="op", options=options).total_float_ops)
+    operations, fixed, outputs = 0, 0, 0
+    for model in models:
+        with tf.__internal__.eager_context.eager_mode(), deprecation.silence():
+            graph = autograph.traced(lambda x, model=model: model(x, training=False), one).graph
+            for op, times in _runs(graph, 1):
+                operations += times * _operations(op)
+                outputs += times * _bytes(op.outputs[:1]) if _HEAVY.search(op.type) else 0
+        fixed += _bytes(model.weights) + 2 * _bytes(model.trainable_weights)
+    return Cost(_PASSES * operations, fixed, _bytes(tf.nest.flatten(one)) + 2 * outputs)
+
+
+def _bytes(tensors: Sequence[Any]) -> int:
+    return sum(math.prod(tensor.shape) * tensor.dtype.size for tensor in tensors)
+
+
+def _runs(graph: Any, times: int) -> Iterator[tuple[tf.Operation, int]]:
+    """Each op, with how often it runs. Of a choice, those of its dearest branch."""
+
+    def dearest(op: tf.Operation, functions: Sequence[Any]) -> list[tuple[tf.Operation, int]]:
+        ways = (list(_runs(_graph_of(op, function), times)) for function in functions)
+        return max(ways, key=lambda runs: sum(count * _operations(each) for each, count in runs))
+
+    for op in _needed(graph):
+        kind = op.type.removeprefix("Stateless").removeprefix("Stateful")
+        if kind == "PartitionedCall":
+            yield from _runs(_called(op), times)
+        elif kind == "If":
+            yield from dearest(op, [op.get_attr("then_branch"), op.get_attr("else_branch")])
+        elif kind == "Case":
+            yield from dearest(op, op.get_attr("branches"))
+        elif kind == "While":
+            yield from _runs(_graph_of(op, op.get_attr("body")), times * _turns(op))
+        else:
+            yield op, times
+
+
+def _needed(graph: Any) -> set[tf.Operation]:
+    """For the outputs. Keras also traces a recurrent step that only shows it the shapes."""
+    needed, waiting = set(), [tensor.op for tensor in graph.outputs]
+    while waiting:
+        if (op := waiting.pop()) not in needed:
+            needed.add(op)
+            waiting += [tensor.op for tensor in op.inputs]
+    return needed
+
+
+def _graph_of(op: tf.Operation, function: Any) -> Any:
+    return op.graph._get_function(function.name).graph
+
+
+def _called(op: tf.Operation) -> tf.Graph:
+    """A function may have been traced for any batch size, as a grouped convolution's is."""
+    function, shapes = op.graph._get_function(op.get_attr("f").name), [x.shape for x in op.inputs]
+    if shapes == [each.shape for each in function.graph.inputs]:
+        return function.graph
+    definition = copy.deepcopy(function.definition)
+    definition.ClearField("arg_attr")
+    for node in definition.node_def:
+        node.attr.pop("_output_shapes", None)
+    with op.graph.as_default():
+        return function_def_to_graph.function_def_to_graph(definition, input_shapes=shapes)
+
+
+def _turns(loop: tf.Operation) -> int:
+    """The most that it can take, by a condition such as `time < steps` on a counter."""
+    test, body = (_graph_of(loop, loop.get_attr(name)) for name in ("cond", "body"))
+
+    def source(tensor: tf.Tensor) -> tf.Tensor:
+        return source(tensor.op.inputs[0]) if tensor.op.type == "Identity" else tensor
+
+    def place(tensor: tf.Tensor, graph: Any) -> int | None:
+        return next((at for at, x in enumerate(graph.inputs) if x is source(tensor)), None)
+
+    def constant(tensor: tf.Tensor, graph: Any) -> Any:
+        at = place(tensor, graph)
+        if at is not None and place(body.outputs[at], body) == at:  # The loop passes it on.
+            tensor = loop.inputs[at]
+        return tensor_util.try_evaluate_constant(tensor)
+
+    def bounds(op: tf.Operation) -> Iterator[int]:
+        if op.type == "LogicalAnd":
+            for part in op.inputs:
+                yield from bounds(source(part).op)
+        elif op.type == "Less" and (at := place(op.inputs[0], test)) is not None:
+            step = source(body.outputs[at]).op
+            if step.type == "AddV2" and place(step.inputs[0], body) == at:
+                start = tensor_util.try_evaluate_constant(loop.inputs[at])
+                end, stride = constant(op.inputs[1], test), constant(step.inputs[1], body)
+                if start is not None and end is not None and stride is not None and stride > 0:
+                    yield max(0, math.ceil((end - start) / stride))
+
+    if (turns := min(bounds(source(test.outputs[0]).op), default=None)) is None:
+        raise ValueError(
+            f"The operations of the loop {loop.name} cannot be counted, since its length is "
+            "unknown. Give tf.while_loop a constant maximum_iterations."
+        )
+    return turns
+
+
+def _operations(op: tf.Operation) -> int:
+    is_heavy = _HEAVY.search(op.type)
+    if is_heavy and not all(each.shape.is_fully_defined() for each in (*op.inputs, *op.outputs)):
+        raise ValueError(f"The operations of {op.name} cannot be counted: its size is not fixed.")
+    if op.type == "Einsum":
+        return _of_einsum(op)
+    if op.type.startswith("BatchMatMul"):  # The profiler overlooks that it may transpose.
+        return 2 * op.inputs[0].shape[-2 if op.get_attr("adj_x") else -1] * _entries(op)
+    try:
+        count = ops.get_stats_for_node_def(op.graph, op.node_def, "flops").value
+    except ValueError:  # A shape or a data format that the formula does not take.
+        count = None
+    if count is None and is_heavy:
+        raise ValueError(f"TensorFlow's profiler cannot count {op.name}, which is a {op.type}.")
+    return int(count or 0)
+
+
+def _of_einsum(op: tf.Operation) -> int:
+    """As for a product of matrices: two for each entry of the result and each term of its sum."""
+    operands, result = op.get_attr("equation").decode().split("->")
+    summed: dict[str, int] = {}
+    for letters, tensor in zip(operands.split(","), op.inputs, strict=True):
+        first, _, last = letters.partition("...")
+        sizes = [
+            *zip(first, tensor.shape, strict=False),
+            *zip(last[::-1], tensor.shape[::-1], strict=False),
+        ]
+        summed |= {letter: size for letter, size in sizes if letter not in result}
+    return len(op.inputs) * _entries(op) * math.prod(summed.values())
+
+
+def _entries(op: tf.Operation) -> int:
+    return math.prod(op.outputs[0].shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -12,23 +13,47 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from tff_fl.nests import Array
-from tff_fl.slicing import axes, blocks, rescaling
+from tff_fl.slicing import axes, blocks, budget, rescaling
 from tff_fl.slicing.indexing import Consecutive, Cut
 from tff_fl.slicing.keep import Keep, kept_counts
 from tff_fl.slicing.layout import Layout
+from tff_fl.slicing.operations import Cost
 from tff_fl.slicing.selection import Selection, SelectionContext, as_index_vector, select
 
+_SHOWN_BATCH = 20  # A run's default.
 
-def plan_submodel(keras_model: tf.keras.Model, keep: Keep) -> SubmodelPlan:
+
+def plan_submodel(
+    keras_model: tf.keras.Model,
+    keep: Keep | None = None,
+    *,
+    max_parameters: float | None = None,
+    max_bytes: float | None = None,
+    max_operations: float | None = None,
+) -> SubmodelPlan:
     """Finds the weight axes of a model that must be cut together, and how far to cut each.
 
     Args:
         keras_model: A Sequential or functional model with an input shape. It is not changed.
         keep: The fraction to keep of every hidden layer, such as `0.8`, or a mapping from layer
             names to counts of units (integers) or fractions (floats), such as `{"dense": 410}`.
+        max_parameters: A budget, in place of `keep`. The plan then has the largest fraction that
+            meets every budget given, as its `keep`.
+        max_bytes: Likewise, for the size of the weights.
+        max_operations: Likewise, for those of training on one example.
     """
+    limits = {
+        "max_parameters": max_parameters,
+        "max_bytes": max_bytes,
+        "max_operations": max_operations,
+    }
     layout = Layout(keras_model)
-    return SubmodelPlan(layout, kept_counts(layout, keep))
+    if any(limit is not None for limit in limits.values()):
+        if keep is not None:
+            raise ValueError("Give the submodel's size in one way: keep, or a budget.")
+        sizes = [weight.dtype.size for weight in keras_model.weights]
+        keep = budget.widest_fraction(layout, sizes, limits)
+    return SubmodelPlan(layout, kept_counts(layout, keep), keep)  # type: ignore[arg-type]
 
 
 class SubmodelPlan:
@@ -36,10 +61,13 @@ class SubmodelPlan:
 
     `gather`, `scatter`, `held` and `export` cut exactly the groups in their `indices`, to the
     units given there, whatever this plan keeps.
+
+    Attributes:
+      keep: What `plan_submodel` was given, or found for a budget. Pass it to a builder.
     """
 
-    def __init__(self, layout: Layout, kept: Mapping[str, int]) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, kept: Mapping[str, int], keep: Keep | None = None) -> None:
+        self._layout, self.keep = layout, keep
         # By name, as tf.data orders a mapping: TFF would swap the groups' indices otherwise.
         self._kept = dict(sorted(kept.items()))
         self._counts = layout.counts(kept)
@@ -53,6 +81,19 @@ class SubmodelPlan:
     def kept(self) -> dict[str, int]:
         """How many units of each of those groups a client gets."""
         return dict(self._kept)
+
+    @property
+    def operations(self) -> int:
+        """The floating-point operations of training on one example: three forward passes."""
+        return int(self._cost.operations)
+
+    def training_memory(self, batch_size: int) -> int:
+        """An estimate in bytes, for plain SGD. See docs/clock.md."""
+        return self._cost.memory(batch_size)
+
+    @functools.cached_property
+    def _cost(self) -> Cost:
+        return budget.cost_of(self._layout, self._counts)
 
     def indices(
         self,
@@ -179,7 +220,17 @@ class SubmodelPlan:
             for name, reason in layout.unfollowed.items()
             if not any(reason in line for line in lines)
         ]
-        return "\n".join(lines)
+        return "\n".join([*lines, self._cost_line()])
+
+    def _cost_line(self) -> str:
+        try:
+            operations, memory = self.operations, self.training_memory(_SHOWN_BATCH)
+        except Exception:  # It runs the user's layers, and printing must not fail for them.
+            return "  Its operations cannot be counted; plan.operations says why."
+        return (
+            f"  Training takes {operations:,} operations an example, and about "
+            f"{memory / 1e6:,.2f} MB in batches of {_SHOWN_BATCH}."
+        )
 
     def _sizes(self, along: axes.Axes) -> str:
         return ", ".join(f"{axes.narrow_size(axis, self._counts)} of {axis.size}" for axis in along)

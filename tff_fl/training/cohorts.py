@@ -9,6 +9,7 @@ import numpy as np
 from tff_fl.aggregators.robust import RobustAggregator
 from tff_fl.data import Population
 from tff_fl.data.checks import whole_number
+from tff_fl.data.clients.population import examples_in_round
 from tff_fl.data.clients.streams import Draw, stream
 from tff_fl.rounds.client import Client
 from tff_fl.rounds.info import ProcessInfo
@@ -106,7 +107,7 @@ class Cohorts:
             )
 
     def require_defensible(self, aggregator: object) -> None:
-        needed = aggregator.fewest_clients if isinstance(aggregator, RobustAggregator) else 1
+        needed = fewest_clients(aggregator)
         if self.clients_per_round < needed:
             raise ValueError(
                 f"clients_per_round is {self.clients_per_round}, and {aggregator} needs {needed} "
@@ -118,20 +119,23 @@ class Cohorts:
         require_feasible_work(train, self.client_batch_size, epochs, self.client_steps_per_round)
 
     def draw(self, train: Population, round_number: int) -> list[Client]:
-        return [
-            Client(
-                id,
-                train.dataset(
-                    id,
-                    self.client_batch_size,
-                    seed=self.seed,
-                    round=round_number,
-                    epochs=self._epochs(id),
-                    steps=self.client_steps_per_round,
-                ),
-            )
-            for id in self._ids(train, round_number)
-        ]
+        return [self.client(train, id, round_number) for id in self.ids(train, round_number)]
+
+    def client(self, train: Population, id: int, round_number: int) -> Client:
+        batches = train.dataset(
+            id,
+            self.client_batch_size,
+            seed=self.seed,
+            round=round_number,
+            epochs=self._epochs(id),
+            steps=self.client_steps_per_round,
+        )
+        return Client(id, batches)
+
+    def examples(self, train: Population, id: int) -> int:
+        """How many that client trains on in a round."""
+        work = self.client_batch_size, self._epochs(id), self.client_steps_per_round
+        return examples_in_round(train.size(id), *work)
 
     def _epochs(self, id: int) -> int:
         if self.max_client_epochs is None:
@@ -139,14 +143,19 @@ class Cohorts:
         draws = stream(self.seed, Draw.EPOCHS, id)
         return int(draws.integers(self._fewest_epochs, self.max_client_epochs, endpoint=True))
 
-    def _ids(self, train: Population, round_number: int) -> np.ndarray:
+    def ids(self, train: Population, round_number: int, count: int | None = None) -> np.ndarray:
+        """`count` takes the place of `clients_per_round` in a plain draw."""
         seed = secrets.randbits(128) if self.secret_cohorts else self.seed
         if self.quotas:
             return self.quotas.sample(seed, round_number)
         if not self.poisson_sampling:
-            return train.sample(self.clients_per_round, seed=seed, round=round_number)
+            return train.sample(count or self.clients_per_round, seed=seed, round=round_number)
         draws = np.random.default_rng([seed, round_number]).random(len(train))
         return train.ids[draws < self.clients_per_round / len(train)]
+
+
+def fewest_clients(aggregator: object) -> int:
+    return aggregator.fewest_clients if isinstance(aggregator, RobustAggregator) else 1
 
 
 def require_feasible_work(

@@ -62,6 +62,7 @@ class Evaluator:
         self._variants: dict[int, list[Variant]] = {}
         self._figures: dict[int, Row] = {}
         self._personals: dict[int, dict[str, Any]] = {}
+        self._client_rows: dict[int, list[dict[str, Any]]] = {}
 
     def forget(self) -> None:
         """Frees the last evaluation's weights, before a round needs the memory."""
@@ -100,6 +101,11 @@ class Evaluator:
 
     def by_client(self, state: Any, done: int) -> list[dict[str, Any]]:
         """A row for each client that has examples, of the server's model."""
+        if done not in self._client_rows:
+            self._client_rows = {done: self._by_client(state, done)}
+        return self._client_rows[done]
+
+    def _by_client(self, state: Any, done: int) -> list[dict[str, Any]]:
         variant, personal = self.variants(state, done)[0], self._personal(state, done)
         states, rows = self._info.client_states, []
         sampled = states.sampled(state) if personal and states else None

@@ -24,7 +24,7 @@ _MOST_DIFFERENCES = 6
 _OUTPUTS = (
     r"summary\.json|(client_)?metrics\.csv|model\.json|model(_last_healthy|_best)?\.keras"
     r"|curves\.png|events\.out\.tfevents\.\d+\.tff_fl|run\.flags|vocabulary\.json"
-    r"|forecast_errors\.csv|forecast\.png|model_client_\d+_round_\d+\.keras"
+    r"|forecast_errors\.csv|forecast\.png|model_client_\d+_round_\d+\.keras|client_times\.csv"
 )
 _CHECKPOINTS = r"round_\d{6,}\.(npz|damaged)"
 _BLOCKS = r"from_\d{6,}_[ab]\.json\.gz"

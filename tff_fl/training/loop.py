@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tff_fl.csv_files import Row
+from tff_fl.csv_files import Row, write_table
 from tff_fl.data import FederatedData
 from tff_fl.local.model_spec import ModelSpec
 from tff_fl.rounds.info import Process, ProcessInfo
@@ -16,6 +16,8 @@ from tff_fl.stores.store import Store
 from tff_fl.training import columns, curves, events, folder, results, uncounted, unprobed
 from tff_fl.training.callbacks import Callbacks
 from tff_fl.training.checkpoints import Checkpoints, Snapshot, unresumable
+from tff_fl.training.clock import participation
+from tff_fl.training.clock.clock import Clock
 from tff_fl.training.cohorts import Cohorts
 from tff_fl.training.damage import Damage
 from tff_fl.training.evaluator import Evaluator
@@ -46,6 +48,7 @@ class Loop:
         cohorts: Cohorts,
         schedule: Schedule,
         costs: Callable[[Row], Row] | None,
+        clock: Clock | None,
         extra_metrics: Callable[[Row], Mapping[str, float]] | None,
         callbacks: Callbacks,
         progress: bool,
@@ -54,17 +57,24 @@ class Loop:
         self._info, self._cohorts, self._schedule = info, cohorts, schedule
         self._extra_metrics = extra_metrics or (lambda row: {})
         self._costs = costs or (lambda row: {})
+        self._clock = clock
+        self._cohort_size = clock.cohort_size if clock else cohorts.size
         self._extra_names: set[str] = set()
         self._callbacks, self._progress = callbacks, progress
         self._messages = Messages()
         self._columns = columns.RoundColumns(
             info.tier_names,
-            ["round", "seconds", *(["epsilon"] if info.privacy else [])],
+            [
+                "round",
+                "seconds",
+                *["epsilon"] * bool(info.privacy),
+                *(clock.columns if clock else ()),
+            ],
             spec.model.keras_metrics,
             self._messages.warn,
         )
         self._health = Health(spec, data, self._messages.warn)
-        self._damage = Damage(self._health.highest_loss, data.num_classes, cohorts.size)
+        self._damage = Damage(self._health.highest_loss, data.num_classes, self._cohort_size)
         self._evaluator = Evaluator(process, info, data, cohorts, progress)
         self._checkpoints = Checkpoints(path, store, callbacks.best_round)
         self._outputs = Outputs(path, data, self._evaluator, self._checkpoints)
@@ -112,9 +122,11 @@ class Loop:
 
     def train(self, snapshot: Snapshot, begin: Callable[[], None]) -> None:
         """Calls `begin` before the first change to the run's files."""
-        schedule, rows, cohort_size = self._schedule, snapshot.rows, self._cohorts.size
+        schedule, rows, cohort_size = self._schedule, snapshot.rows, self._cohort_size
         if self._progress and self._info.summary:
             say(self._info.summary)
+        if self._progress and self._clock:
+            say(self._clock.summary())
         for each in self._evaluator.remarks:
             self._messages.warn(each)
         if remark := uncounted.compression_remark(self._info):
@@ -181,6 +193,9 @@ class Loop:
             if not outputs.write_earlier_model(BEST, best, state):
                 (self._path / BEST).unlink(missing_ok=True)
                 self._messages.warn(f"There is no {BEST}: round {best} has no checkpoint left.")
+        if who := self._clock and self._clock.participation(len(rows)):
+            write_table(self._path / participation.FILE, who.table())
+            decisions["devices"] = who.summary(self._evaluator.by_client(state, len(rows)))
         summary = outputs.conclude(state, rows, self._messages.warnings, decisions)
         return Result(state, model, rows, summary, self._evaluator.personal)
 
@@ -194,6 +209,9 @@ class Loop:
             self._messages.warn(warning)
         variants = self._evaluator.variants(state, len(rows))
         self._outputs.restore_lost(state, variants, rows, self._summary.get("best_round"))
+        is_lost = not (self._path / participation.FILE).exists()
+        if self._clock and is_lost and (who := self._clock.participation(len(rows))):
+            write_table(self._path / participation.FILE, who.table())
         if "test_loss" not in snapshot.rows[-1]:
             self._damage.see_evaluation(rows[-1])
         if self._damage.symptom and not (self._path / LAST_HEALTHY).exists():
@@ -225,16 +243,22 @@ class Loop:
         self._evaluator.forget()
         with curves.loading_meanwhile():
             began = time.perf_counter()
-            output = self._process.next(before.state, self._cohorts.draw(self._data.train, number))
+            if self._clock:
+                output = self._clock.next(before.state, number)
+            else:
+                clients = self._cohorts.draw(self._data.train, number)
+                output = self._process.next(before.state, clients)
             row = {"round": number, "seconds": round(time.perf_counter() - began, 4)}
         state, metrics = _state_and_metrics(output)
         if number == 1 and (fault := unresumable(before.state, state)):
             self._messages.warn(fault)
         row |= self._columns(metrics)
         row |= self._costs(row)
+        if self._clock:
+            row |= self._clock.read(metrics, before.rows, self._messages.warn)
         if privacy := self._info.privacy:
             row["epsilon"] = privacy.epsilon(number, len(self._data.train))
-        self._health.check_round(row, self._cohorts.size)
+        self._health.check_round(row, self._cohort_size)
         with self._new_damage_reported(state):
             self._damage.see_training(row)
             if self._damage.outsized_round == number:

@@ -13,7 +13,7 @@ def operations_column(info: ProcessInfo, data: FederatedData) -> Callable[[Row],
         raise ValueError(
             "This process does not say what its clients compute. Leave out count_operations."
         )
-    costs = info.operations(data.train.element_spec[0])
+    costs = [cost.operations for cost in info.operations(data.train.element_spec[0])]
     examples = [f"tiers_{n}_train_examples" for n in range(len(costs))]
     examples = examples if len(costs) > 1 else ["train_examples"]
     return lambda row: {

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tff_fl import behaviour, durable
-from tff_fl.data import FederatedData
+from tff_fl.data import Devices, FederatedData
 from tff_fl.data.checks import whole_number
 from tff_fl.data.clients.federated_data import source_digest
 from tff_fl.local.model_spec import ModelFn, ModelSpec, ModelWeights
@@ -24,6 +24,7 @@ from tff_fl.training import (
     write_failures,
 )
 from tff_fl.training.callbacks import AfterRound, Callback, Callbacks
+from tff_fl.training.clock.clock import Clock
 from tff_fl.training.cohorts import Cohorts, Quotas
 from tff_fl.training.garbage import free_models_like
 from tff_fl.training.loop import Loop, Schedule
@@ -48,6 +49,9 @@ def run(
     rounds_per_eval: int = 10,
     rounds_per_checkpoint: int = 10,
     count_operations: bool = False,
+    devices: Devices | None = None,
+    deadline: float | None = None,
+    clients_invited: int | None = None,
     seed: int | None = None,
     secret_cohorts: bool = False,
     model_fn: ModelFn | None = None,
@@ -83,6 +87,10 @@ def run(
       rounds_per_eval: The last round is always evaluated.
       rounds_per_checkpoint: The last two checkpoints are kept, and the last healthy one.
       count_operations: Adds the column `operations`, the clients' arithmetic in each round.
+      devices: Starts the simulated clock, which adds the column `simulated_seconds`. The next two
+        arguments and an asynchronous process also start it, by default with the built-in fleet.
+      deadline: The seconds after which a client is left out.
+      clients_invited: Invites so many, and keeps the fastest `clients_per_round`.
       seed: Fixes the sampling and the shuffling. By default the builder's.
       secret_cohorts: Samples unpredictably instead, as a process with `privacy` always does.
       model_fn: The model to evaluate and save. By default the builder's.
@@ -140,6 +148,10 @@ def run(
     options: dict[str, object] = {"weights": start, "callbacks": all_callbacks.deciding or None}
     options["count_operations"] = bool(count_operations) or None
     options |= later_options(info.privacy)
+    clock = None
+    if any(each is not None for each in (devices, deadline, clients_invited, info.buffer_size)):
+        clock = Clock(process, info, data, cohorts, devices, deadline, clients_invited)
+        options |= clock.described()
     record = {
         "setting": description.describe_options(settings or {}),
         "algorithm": description.describe_algorithm(info),
@@ -158,6 +170,7 @@ def run(
         cohorts,
         schedule,
         operations_column(info, data) if count_operations else None,
+        clock,
         extra_metrics,
         all_callbacks,
         progress,
@@ -173,6 +186,8 @@ def run(
     state = process.initialize()
     if initial_weights is not None:
         state = process.set_model_weights(state, initial_weights)  # type: ignore[attr-defined]
+    if clock:
+        clock.rehearse(state)
 
     with (
         write_failures.explained(path),

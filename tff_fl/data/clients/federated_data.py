@@ -77,6 +77,11 @@ def fingerprint_in_memory(data: FederatedData) -> str | None:
     return None
 
 
+def id_count(data: FederatedData) -> int:
+    """The length of an array that has an entry for every client's id."""
+    return 1 + max(int(split.ids[-1]) for split in _populations(data) if split)
+
+
 def _populations(data: FederatedData) -> list[Population]:
     return [each for each in (data.train, data.test, data.validation) if each is not None]
 

@@ -101,15 +101,13 @@ class Population:
         """
         size = self.size(id)
         whole_number("batch_size", batch_size, minimum=1)
-        per_epoch = -(-size // batch_size)
         if steps is None:
-            steps = whole_number("epochs", epochs, minimum=1) * per_epoch
+            whole_number("epochs", epochs, minimum=1)
         else:
             whole_number("steps", steps, minimum=1)
         whole_number("seed", seed, minimum=0)
         whole_number("round", round, minimum=0)
-        whole_epochs, further = divmod(steps, per_epoch) if size else (0, 0)
-        if (total := whole_epochs * size + further * batch_size) > _MOST_EXAMPLES_A_ROUND:
+        if (total := examples_in_round(size, batch_size, epochs, steps)) > _MOST_EXAMPLES_A_ROUND:
             raise ValueError(
                 f"Client {self._names[id]!r} would train on {total:,} examples in one round, and "
                 f"{_MOST_EXAMPLES_A_ROUND:,} is the most. Ask for fewer epochs or steps."
@@ -183,6 +181,14 @@ class Population:
         if rows is None:
             raise ValueError(f"This population has no client {id!r}; choose one of its `ids`.")
         return rows
+
+
+def examples_in_round(size: int, batch_size: int, epochs: int, steps: int | None) -> int:
+    """How many `Population.dataset` gives of a client that holds `size`."""
+    if steps is None or not size:
+        return size and int(epochs) * size
+    whole_epochs, further = divmod(steps, -(-size // batch_size))
+    return whole_epochs * size + further * batch_size
 
 
 def only(population: Population, is_kept: np.ndarray) -> Population:

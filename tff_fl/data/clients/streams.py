@@ -22,6 +22,8 @@ class Draw(enum.IntEnum):
     TIERS = 10
     SAMPLE_IN_TIER = 11
     TEST_CLIENTS = 12
+    DEVICES = 13
+    DISPATCH = 14
 
 
 def stream(seed: int, draw: Draw, *counters: int) -> np.random.Generator:

@@ -1,0 +1,108 @@
+"""The flags of the simulated clock."""
+
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import tff_fl
+
+from .options import Flag, Options
+
+if TYPE_CHECKING:
+    from tff_fl.data import ClientTiers, Devices, FederatedData
+
+BUILT_IN = "built_in"
+FLAGS = [
+    Flag("devices", str, None, f"A table of speeds, or {BUILT_IN}. Adds simulated_seconds."),
+    Flag("deadline", float, None, "Leaves out the clients that need more seconds."),
+    Flag(
+        "clients_invited",
+        int,
+        None,
+        "Invites so many, and keeps the fastest --clients_per_round.",
+        brief=False,
+        minimum=1,
+    ),
+    Flag(
+        "buffer_size",
+        int,
+        None,
+        "FedBuff: steps after so many updates, with --clients_per_round at work.",
+        "--algorithm=fed_avg or submodel, or a builder of your own that takes buffer_size",
+        minimum=1,
+    ),
+]
+_WORK = (
+    "client_batch_size",
+    "client_epochs_per_round",
+    "client_steps_per_round",
+    "max_client_epochs",
+)
+
+
+class Clocking:
+    """Reads its flags at once, and the devices when the data is there."""
+
+    def __init__(self, options: Options, finds_tiers: bool) -> None:
+        self._seed, self._deadline = options.take("seed"), options.take("deadline")
+        self._invited = options.take("clients_invited")
+        if self._deadline is not None and self._deadline <= 0:
+            raise ValueError(f"--deadline is {self._deadline}; give a number of seconds above 0.")
+        if finds_tiers and options.given("lowest_tier"):
+            raise ValueError("--keep=auto finds tiers of its own. Leave out --lowest_tier.")
+        self._source = options.take("devices")
+        if self._source == "":
+            raise ValueError(f"--devices is empty; give a file or {BUILT_IN}.")
+        if self._deadline or self._invited or finds_tiers or options.given("buffer_size"):
+            options.settle("devices", self._source or BUILT_IN)
+            self._source = self._source or BUILT_IN
+
+    def devices(self, data: "FederatedData") -> "Devices | None":
+        if self._source is None:
+            return None
+        if self._source == BUILT_IN:
+            return tff_fl.data.Devices.built_in(data, seed=self._seed)
+        return tff_fl.data.Devices.from_file(data, self._source, seed=self._seed)
+
+    def arguments(self, devices: "Devices | None") -> dict[str, Any]:
+        """For `training.run`."""
+        return {"devices": devices, "deadline": self._deadline, "clients_invited": self._invited}
+
+    def find_tiers(
+        self, model_fn: Any, data: "FederatedData", devices: Any, rounds: Mapping[str, Any]
+    ) -> "tuple[list[float], ClientTiers]":
+        work = {name: rounds[name] for name in _WORK if name in rounds}
+        keep, tiers = tff_fl.training.tiers_for_devices(
+            model_fn, data, devices, deadline=self._deadline, seed=self._seed, **work
+        )
+        counts = np.bincount(tiers.by_id[data.train.ids])
+        shown = ", ".join(f"{width} for {n:,}" for width, n in zip(keep, counts, strict=True))
+        print(f"--keep=auto gives {shown} clients.", file=sys.stderr)
+        if keep[-1] < 1:
+            print(
+                "No tier has the whole model. Unless --selection reaches all of its units, read "
+                f"the columns that end in _keep_{keep[-1]}.",
+                file=sys.stderr,
+            )
+        return keep, tiers
+
+
+def print_clock(summary: Mapping[str, Any]) -> None:
+    if "simulated_seconds" in summary["last_round"]:
+        print(f"Simulated time: {summary['last_round']['simulated_seconds']:,.3f} s.")
+    if not (found := summary.get("devices")):
+        return
+    never, unable = found["never_contributed"], found["unable"]
+    print(
+        f"  {never['clients']:,} clients, with {never['share_of_examples']:.1%} of the examples, "
+        f"never contributed: {unable['clients']:,} cannot, and "
+        f"{found['always_left_out']['clients']:,} were left out whenever they were invited."
+    )
+    for group in found["by_speed"]:
+        names = [name for name in ("test_accuracy", "test_loss") if name in group][:1]
+        print(
+            f"  {group['lowest_gflops']:.3g} to {group['highest_gflops']:.3g} GFLOPS: "
+            f"{group['updates']:,} updates" + "".join(f", {n} {group[n]:.4f}" for n in names)
+        )

@@ -1,0 +1,128 @@
+"""A plan's operations and memory, and plans by a budget."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tff_fl import plan_submodel, private_api
+
+L = tf.keras.layers
+
+
+def model_of(shape, body):
+    x = L.Input(shape)
+    return tf.keras.Model(x, body(x))
+
+
+def by_the_profiler(model):
+    spec = tf.TensorSpec([1, *model.input_shape[1:]])
+    graph = tf.function(lambda x: model(x), autograph=False).get_concrete_function(spec).graph
+    options = tf.compat.v1.profiler.ProfileOptionBuilder.float_operation() | {"output": "none"}
+    return tf.compat.v1.profiler.profile(graph, cmd="op", options=options).total_float_ops
+
+
+def forward(model):
+    return plan_submodel(model, 1.0).operations / 3
+
+
+@pytest.fixture(scope="module")
+def mlp():
+    stack = [L.Input([5]), L.Dense(40, use_bias=False), L.Dense(3, use_bias=False)]
+    return tf.keras.Sequential(stack)
+
+
+def test_a_plan_counts_its_narrow_model_as_the_profiler_does():
+    stack = [L.Input([8, 8, 1]), L.Conv2D(6, 3), L.MaxPool2D(), L.Flatten(), L.Dense(3)]
+    plan = plan_submodel(tf.keras.Sequential(stack), 0.5)
+    assert plan.operations == 3 * by_the_profiler(plan.submodel()) > 3 * 2 * 36 * 9 * 3
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        L.SimpleRNN,
+        pytest.param(L.GRU, marks=pytest.mark.slow),
+        pytest.param(lambda *a, **k: L.Bidirectional(L.LSTM(*a, **k)), marks=pytest.mark.slow),
+    ],
+)
+def test_a_recurrent_layer_costs_what_it_does_unrolled(layer):
+    looped, unrolled = (model_of([7, 16], layer(32, unroll=unroll)) for unroll in (False, True))
+    assert forward(looped) == pytest.approx(by_the_profiler(unrolled), rel=0.005)
+
+
+def test_attention_counts_its_products():
+    steps, width, inner = 10, 24, 2 * 16
+    model = model_of([steps, width], lambda x: L.MultiHeadAttention(2, 16)(x, x))
+    products = 2 * steps * inner * (4 * width + 2 * steps)
+    assert forward(model) == products + by_the_profiler(model)
+
+
+def test_a_grouped_convolution_counts_although_keras_calls_it_as_a_function():
+    model = model_of([3, 3, 4], L.Conv2D(6, 3, groups=2, use_bias=False))
+    assert forward(model) == 2 * 9 * 2 * 6
+
+
+def test_a_product_may_transpose():
+    model = model_of([50, 2], lambda x: tf.matmul(x, x, transpose_a=True))
+    assert forward(model) == 2 * 2 * 2 * 50
+
+
+class Halving(L.Layer):
+    def call(self, x):
+        return tf.while_loop(lambda x: tf.norm(x) > 1, lambda x: [x / 2], [x])[0]
+
+
+@pytest.mark.parametrize(
+    ("shape", "layer", "why"),
+    [
+        ([None, 3], L.Dense(2), "fixed shape"),
+        ([3], Halving(), "length is unknown"),
+        ([2, 2, 2, 1], L.Conv3DTranspose(1, 2), "cannot count"),
+    ],
+)
+def test_what_cannot_be_counted_is_refused_and_still_prints(shape, layer, why):
+    plan = plan_submodel(model_of(shape, layer), 1.0)
+    assert str(plan).endswith("cannot be counted; plan.operations says why.")
+    with pytest.raises(ValueError, match=why):
+        _ = plan.operations
+
+
+def test_print_gives_operations_and_memory_and_draws_no_seed(mlp, capfd):
+    plan = plan_submodel(mlp, 0.5)
+    assert plan.training_memory(1000) == 4 * (3 * 160 + 1000 * (5 + 2 * (20 + 3)))
+    draws = []
+    for shown in plan_submodel(mlp, 0.5), "":
+        with private_api.keras_initializers_seeded(0):
+            draws.append((str(shown), tf.keras.initializers.GlorotUniform()([2, 2])))
+    assert draws[0][0].endswith("960 operations an example, and about 0.01 MB in batches of 20.")
+    np.testing.assert_array_equal(draws[0][1], draws[1][1])
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("budget", "units"),
+    [
+        ({"max_parameters": 8 * 11}, 11),
+        ({"max_parameters": 8 * 11 - 1}, 10),
+        ({"max_parameters": 8 * 11, "max_bytes": 4 * 8 * 7}, 7),
+        ({"max_operations": 3 * 2 * 8 * 39}, 39),
+        ({"max_bytes": 1e9}, 40),
+    ],
+)
+def test_a_budget_gives_the_widest_model_within_it(mlp, budget, units):
+    plan = plan_submodel(mlp, **budget)
+    assert plan.submodel().count_params() == 8 * units
+    assert plan_submodel(mlp, plan.keep).kept == plan.kept
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"max_parameters": 7}, "needs a max_parameters of 8"),
+        ({"max_bytes": float("nan")}, "above 0"),
+        ({"max_bytes": 100, "keep": 0.5}, "in one way"),
+    ],
+)
+def test_a_budget_that_cannot_be_met_is_refused(mlp, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        plan_submodel(mlp, **arguments)

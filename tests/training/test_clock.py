@@ -1,0 +1,213 @@
+"""Runs on the simulated clock, against times that are worked out here."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+
+import tff_fl
+from tests.training.runs import outcome, run, table
+from tff_fl.data import Devices
+from tff_fl.slicing.operations import Cost
+from tff_fl.training import tiers_for_devices
+from tff_fl.training.clock import turns
+from tff_fl.training.clock.times import Times
+from tff_fl.training.cohorts import Cohorts
+
+pytestmark = pytest.mark.usefixtures("local")
+IDS = np.repeat(np.arange(8), 10 + 5 * np.arange(8))
+X = np.random.default_rng(0).normal(size=(len(IDS), 5))
+DATA = tff_fl.data.from_arrays(X, X[:, :3].argmax(1), IDS, scale_features=False)
+SIZES = np.array([DATA.train.size(id) for id in range(8)])
+DEVICES = Devices(1e-6 * np.array([8, 1, 4, 16, 2, 64, 32, 128]), [0.1] * 8, [0.02] * 8)
+SGD = tff.learning.optimizers.build_sgdm(0.1)
+UNITS = np.array([5, 20] * 4)  # Of the default tiers, at 0.25 and 1.0.
+
+
+def model_fn():
+    layers = tf.keras.layers
+    stack = [layers.Input([5]), layers.Dense(20, use_bias=False), layers.Dense(3, use_bias=False)]
+    loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    metrics = [tf.keras.metrics.SparseCategoricalAccuracy()]
+    model = tf.keras.Sequential(stack)
+    return tff_fl.from_keras_model(model, loss, DATA.train.element_spec, metrics=metrics)
+
+
+def seconds(units, examples=SIZES):
+    """A unit has 8 weights and an index, and a message one more number."""
+    megabits = 8e-6 * 4 * (9 * units + 1)
+    return examples * 3 * 2 * 8 * units / (DEVICES.gflops * 1e9) + megabits * (10 + 50)
+
+
+def sample(count, number):
+    return DATA.train.sample(count, seed=0, round=number)
+
+
+def column(result, name):
+    return [row[name] for row in result.metrics]
+
+
+@pytest.fixture(scope="module")
+def process():
+    return tff_fl.build_submodel_fed_avg(model_fn, keep=[0.25, 1.0], client_optimizer=SGD)
+
+
+@pytest.mark.slow
+def test_without_a_deadline_the_weights_stay_and_the_slowest_sets_the_pace(process, tmp_path):
+    options = {"clients_per_round": 3, "client_epochs_per_round": 2}
+    run(process, DATA, tmp_path / "plain", 3, **options)
+    result = run(process, DATA, tmp_path / "timed", 3, devices=DEVICES, **options)
+    assert outcome(tmp_path / "timed")[1] == outcome(tmp_path / "plain")[1]
+    lengths = [seconds(UNITS, 2 * SIZES)[sample(3, number)].max() for number in (1, 2, 3)]
+    np.testing.assert_allclose(column(result, "simulated_seconds"), np.cumsum(lengths))
+
+
+@pytest.mark.slow
+def test_a_deadline_and_spare_invitations_leave_out_the_slow(process, tmp_path):
+    times, deadline = seconds(UNITS), 0.7
+    options = {"clients_per_round": 2, "clients_invited": 3, "deadline": deadline}
+    run(process, DATA, tmp_path, 3, devices=DEVICES, **options)
+    result = run(process, DATA, tmp_path, 12, devices=DEVICES, **options)
+
+    invited = [sorted(sample(3, number), key=times.__getitem__) for number in range(1, 13)]
+    kept = [[id for id in ids[:2] if times[id] <= deadline] for ids in invited]
+    assert {len(ids) for ids in kept} == {0, 1, 2}
+    lengths = [min(times[ids[1]], deadline) for ids in invited]
+    np.testing.assert_allclose(column(result, "simulated_seconds"), np.cumsum(lengths))
+    assert column(result, "train_examples") == [SIZES[ids].sum() for ids in kept]
+    assert column(result, "clients_left_out") == [3 - len(ids) for ids in kept]
+
+    updates = np.bincount(list(itertools.chain(*kept)), minlength=8)
+    assert [int(row["updates"]) for row in table(tmp_path / "client_times.csv")] == list(updates)
+    found, late = result.summary["devices"], times > deadline
+    assert found["unable"] == {
+        "clients": late.sum(),
+        "share_of_examples": SIZES[late].sum() / SIZES.sum(),
+    }
+    for group, ids in zip(found["by_speed"], DEVICES.gflops.argsort().reshape(4, 2), strict=True):
+        x, y = map(np.concatenate, zip(*map(DATA.test.arrays, ids), strict=True))
+        losses = tf.keras.losses.sparse_categorical_crossentropy(y, result.model(x), True)
+        assert group["test_loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+        assert group["test_accuracy"] == pytest.approx(np.mean(np.argmax(result.model(x), 1) == y))
+        assert group["updates"] == updates[ids].sum()
+    slower = dataclasses.replace(DEVICES, upload_mbps=[0.019] * 8)
+    with pytest.raises(ValueError, match="devices was"):
+        run(process, DATA, tmp_path, 13, devices=slower, **options)
+
+
+@pytest.mark.slow
+def test_compressed_bytes_count_and_the_rehearsal_leaves_no_state(tmp_path):
+    rules = [tff_fl.rules.TopK(0.1)]
+    process = tff_fl.build_fed_avg(model_fn, client_optimizer=SGD, rules=rules)
+    links = Devices([np.inf] * 8, [np.inf] * 8, [8e-6] * 8)  # A byte up takes a second.
+    timed = run(process, DATA, tmp_path / "timed", 2, devices=links, deadline=200)
+    run(process, DATA, tmp_path / "plain", 2)
+    assert outcome(tmp_path / "timed")[1] == outcome(tmp_path / "plain")[1]
+    assert timed.metrics[0]["simulated_seconds"] == pytest.approx(timed.metrics[0]["bytes_up"] / 8)
+
+
+def with_info(process, **changes):
+    wrapped = tff.learning.templates.LearningProcess(
+        process.initialize, process.next, process.get_model_weights, process.set_model_weights
+    )
+    wrapped.info = dataclasses.replace(process.info, **changes)
+    return wrapped
+
+
+PRIVATE = {"privacy": tff_fl.Privacy(clip_norm=1.0, noise_multiplier=1.0, clients_per_round=2)}
+SMALL = dataclasses.replace(DEVICES, memory_mb=[0.003] * 8)
+
+
+@pytest.mark.parametrize(
+    ("info", "options", "message"),
+    [
+        (PRIVATE, {"deadline": 9}, "Epsilon would not hold"),
+        (PRIVATE, {"clients_invited": 3}, "Epsilon would not hold"),
+        (PRIVATE, {"devices": SMALL}, "Epsilon would not hold"),
+        ({}, {"deadline": 9, "secret_cohorts": True}, "Epsilon would not hold"),
+        ({}, {"deadline": float("nan")}, "seconds above 0"),
+        ({}, {"clients_invited": 2, "clients_per_round": 3}, "at least 3"),
+        ({}, {"clients_invited": 9}, "Invite fewer"),
+        ({}, {"clients_invited": 3, "clients_per_tier": [1, 1]}, "Leave out clients_per_tier"),
+        ({}, {"devices": Devices([1], [1], [1])}, "no device"),
+        ({"cohort_size": 8}, {"deadline": 9}, "needs 8 clients in every round"),
+        ({"operations": None}, {"devices": DEVICES}, "what its clients compute"),
+    ],
+)
+def test_what_the_clock_cannot_honour_is_refused(process, tmp_path, info, options, message):
+    with pytest.raises(ValueError, match=message):
+        run(with_info(process, **info), DATA, tmp_path, 1, **options)
+
+
+@pytest.mark.slow
+def test_a_private_run_is_timed_and_does_not_say_who_took_part(tmp_path):
+    privacy = dataclasses.replace(PRIVATE["privacy"], clients_per_round=8, sampling="poisson")
+    process = tff_fl.build_fed_avg(
+        model_fn, client_optimizer=SGD, client_weighting="uniform", privacy=privacy
+    )
+    result = run(process, DATA, tmp_path, 1, devices=DEVICES)
+    assert result.metrics[0]["simulated_seconds"] == pytest.approx(seconds(20).max(), rel=0.01)
+    assert "devices" not in result.summary and not (tmp_path / "client_times.csv").exists()
+
+
+def times_of(durations, deadline=np.inf, memory=None):
+    fast = [np.inf] * 8
+    devices = Devices(1e-9 / np.array(durations, float), fast, fast, memory)
+    return Times(
+        devices, np.ones(8), np.zeros(8, int), [Cost(1, 10**6, 0)], np.zeros((1, 2)), 1, deadline
+    )
+
+
+def test_a_client_that_lacks_the_memory_holds_up_no_round():
+    times = times_of([1] * 7 + [99], deadline=5, memory=[1] * 7 + [0.9])
+    turn = next(turns.synchronous(times, Cohorts(8, 1, 1, None, 0, None), DATA.train, None))
+    assert (sorted(turn.ids), list(turn.left_out), turn.seconds) == (list(range(7)), [7], None)
+
+
+@pytest.mark.parametrize(("at_work", "size", "deadline"), [(5, 2, np.inf), (8, 3, 9), (2, 6, 12)])
+def test_a_buffer_takes_each_update_when_it_is_due(at_work, size, deadline):
+    times = times_of(np.sqrt([2, 3, 5, 11, 31, 71, 113, 401]), deadline)
+    cohorts = Cohorts(at_work, 1, 1, None, 0, None)
+    played = list(itertools.islice(turns.buffered(times, cohorts, DATA.train, size), 200))
+    ends = np.cumsum([0, *(turn.seconds for turn in played)])
+    jobs = [
+        (id, began, number)
+        for number, turn in enumerate(played, 1)
+        for id, began in zip(turn.ids, turn.downloaded, strict=True)
+    ]
+    assert len({job[:2] for job in jobs}) == 200 * size
+    for id, began, number in jobs:  # It left within the one round and arrived within the other.
+        soonest, latest = ends[number - 1] - ends[began], ends[number] - ends[began - 1]
+        assert soonest - 1e-9 <= times.seconds[id] <= min(latest + 1e-9, deadline)
+    for number, turn in enumerate(played[:100], 1):
+        assert turn.awaited == sorted({began for _, began, end in jobs if began <= number < end})
+        assert len(turn.awaited) <= at_work
+    if deadline == np.inf:  # No seat is idle, and only the last flights are not yet counted.
+        worked = sum(times.seconds[id] for id, _, _ in jobs)
+        assert 0 <= at_work * ends[-1] - worked < at_work * times.seconds.max()
+
+
+@pytest.mark.slow
+def test_each_client_gets_the_widest_tier_that_it_can_train():
+    deadline, grid = 0.8, np.array([1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 18, 20])
+    devices = dataclasses.replace(DEVICES, memory_mb=[1] * 7 + [0.0038])
+    keep, tiers = tiers_for_devices(model_fn, DATA, devices, deadline=deadline, max_tiers=3)
+
+    def is_able(units):
+        memory = 4 * (3 * 8 * units + 20 * (5 + 2 * (units + 3)))
+        return (seconds(units) <= deadline) & (memory <= 1e6 * devices.memory_mb)
+
+    def widest(choices):
+        return np.max([is_able(units) * units for units in choices], 0)
+
+    units = np.rint(20 * np.array(keep))
+    assert len(set(widest(grid))) > 4
+    assert list(units[tiers.by_id]) == list(np.maximum(widest(units), units[0]))
+    assert list(widest(units) > 0) == list(widest(grid) > 0) and units[2] == 20
+    products = {u: np.prod(widest([units[0], u, units[2]]), where=is_able(1)) for u in grid}
+    assert products[units[1]] == max(products.values())
+    with pytest.raises(ValueError, match="Nothing limits"):
+        tiers_for_devices(model_fn, DATA, DEVICES)
