@@ -178,8 +178,8 @@ class Algorithm:
             wanted += filter(self.builder.takes, ["client_weighting"])
             wanted += filter(self.builder.names, ["average"])
         arguments = {name: options.take(name, defaults.get(name)) for name in wanted}
-        if not arguments.get("tier_layers") and not options.given("tier_layers"):
-            arguments.pop("tier_layers", None)
+        if "tier_layers" in arguments and not options.given("tier_layers"):
+            del arguments["tier_layers"]
         for flag, needed in _UNDER_NOISE.items():
             if private and arguments.get(flag, needed) != needed:
                 raise ValueError(
