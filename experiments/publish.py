@@ -22,7 +22,7 @@ from tff_fl import durable
 from .cli.command import run_command
 from .cli.options import Options, without
 from .reports.baseline import Baseline, all_baselines
-from .reports.comparison import Experiment, as_code, draw, markdown_table
+from .reports.comparison import Experiment, as_code, draw, markdown_table, shown_costs
 from .reports.recorded import Run, costs_in, find_runs
 
 ROOT = Path(__file__).parents[1]
@@ -145,8 +145,7 @@ class Outcome:
                 dataclasses.replace(experiment, metric=column).result()
                 for column in experiment.runs[0].evaluations.filter(regex="^test_accuracy_keep_")
             ),
-            **experiment.bytes_moved(),
-            "Operations": experiment.operations(),
+            **shown_costs(experiment.costs()),
         }
 
     def _result_or_status(self) -> str:
@@ -212,13 +211,28 @@ def families(results: Path) -> dict[str, list[Outcome]]:
     return found
 
 
+def _plain_runs_together(outcomes: Sequence[Outcome]) -> dict[str, str]:
+    """What it costs to serve every tier without submodels, if each has its plain run."""
+    plain = [outcome for outcome in outcomes if "lowest_tier" in outcome.baseline.flags]
+    lowest = [int(outcome.baseline.flags["lowest_tier"]) for outcome in plain]
+    if not plain or not all(outcome.rounds for outcome in plain):
+        return {}
+    if sorted(lowest) != list(range(len(plain[0].baseline.flags["tier_shares"].split(",")))):
+        return {}
+    costs = sum(outcome.experiment.costs() for outcome in plain)
+    return {"Flag file": "The plain runs together", **shown_costs(costs)}
+
+
 def page(results: Path) -> str:
     template = (results / "template.md").read_text("utf-8")
     parts, tuning = {}, []
     for family, outcomes in families(results).items():
         if f"${family}" not in template:
             raise ValueError(f"{results / 'template.md'} needs a ${family} for those baselines.")
-        parts[family] = markdown_table([outcome.row() for outcome in outcomes])
+        rows = [outcome.row() for outcome in outcomes]
+        if together := _plain_runs_together(outcomes):
+            rows.append(dict.fromkeys(rows[0], "") | together)
+        parts[family] = markdown_table(rows)
         if any(outcome.rounds for outcome in outcomes):
             parts[family] += f"\n\n![Accuracy by rounds and by bytes](figures/results_{family}.png)"
         tuning += [row for outcome in outcomes if (row := outcome.tuning_row())]

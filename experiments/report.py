@@ -18,7 +18,14 @@ from tff_fl import durable
 from .cli.command import run_command
 from .cli.options import Flag, Options
 from .reports.baseline import baseline_of
-from .reports.comparison import Experiment, as_code, draw, group_by_seed, markdown_table
+from .reports.comparison import (
+    Experiment,
+    as_code,
+    draw,
+    group_by_seed,
+    markdown_table,
+    shown_costs,
+)
 from .reports.direction import MODE, is_accuracy
 from .reports.recorded import Run, default_metric, find_runs
 
@@ -94,8 +101,7 @@ def _row(experiment: Experiment, heading: str) -> dict[str, str]:
         "Rounds to target": experiment.time_to_target(),
         "Simulated time": experiment.simulated_time(),
         "Simulated time to target": experiment.simulated_time_to_target(),
-        **experiment.bytes_moved(),
-        "Operations": experiment.operations(),
+        **shown_costs(experiment.costs()),
     }
 
 

@@ -16,7 +16,7 @@ from tff_fl import durable
 from .baseline import Baseline
 from .direction import is_accuracy
 from .labels import labels_of
-from .recorded import BYTES, OPERATIONS, SIMULATED, Run
+from .recorded import BYTES, OPERATIONS, SIMULATED, Run, costs_in
 from .repeats import is_repeat
 
 _bytes = EngFormatter(unit="B", places=1)
@@ -107,16 +107,19 @@ class Experiment:
         spread = f" ± {statistics.stdev(seconds):{style}}" if len(seconds) > 1 else ""
         return f"{mean:{style}}{spread} s"
 
-    def bytes_moved(self) -> dict[str, str]:
-        totals = pd.DataFrame([run.evaluations[BYTES].iloc[-1] for run in self.runs]).mean()
-        shown = totals.map(_bytes, na_action="ignore").fillna("")  # A process may count none.
-        return {name.replace("_", " ").capitalize(): shown[name] for name in BYTES}
+    def costs(self) -> pd.Series:
+        """The totals over all rounds, as means over the seeds."""
+        totals = (run.evaluations[costs_in(run.evaluations)].iloc[-1] for run in self.runs)
+        return pd.DataFrame(totals).mean(skipna=False)
 
-    def operations(self) -> str:
-        """The clients', over all rounds, if every run counted them."""
-        if not all(OPERATIONS in run.evaluations for run in self.runs):
-            return ""
-        return _operations(statistics.mean(r.evaluations[OPERATIONS].iloc[-1] for r in self.runs))
+
+def shown_costs(costs: pd.Series) -> dict[str, str]:
+    """As cells. A process may count no bytes, and a run no operations."""
+    units = dict.fromkeys(BYTES, _bytes) | {OPERATIONS: _operations}
+    return {
+        name.replace("_", " ").capitalize(): "" if pd.isna(costs.get(name)) else unit(costs[name])
+        for name, unit in units.items()
+    }
 
 
 def group_by_seed(runs: Sequence[Run]) -> list[tuple[str, list[Run]]]:

@@ -38,6 +38,7 @@ def two_nn_size(first, second):
 
 
 RELATIVE_SIZE["tiers_smallest"] = RELATIVE_SIZE["tiers_blocks"] = two_nn_size(50, 50)
+RELATIVE_SIZE["tiers_middle"] = two_nn_size(100, 100)
 for selection in "static", "rolling", "random":
     RELATIVE_SIZE[f"tiers_{selection}"] = np.mean([two_nn_size(w, w) for w in (50, 100, 200)])
 for units, block in {10: (23, 50), 50: (66, 66)}.items():
@@ -69,7 +70,7 @@ RELATIVE_SIZE["ecover_plain"] = wide_cnn_size(0.1)
 for selection in "static", "rolling", "pool":
     RELATIVE_SIZE[f"ecover_{selection}"] = np.mean(list(map(wide_cnn_size, (0.1, 0.25, 0.5))))
 RELATIVE_SIZE |= {f"cifar_plain_{width}": normalised_cnn_size(width) for width in (8, 16)}
-RELATIVE_SIZE["cifar_tiers"] = np.mean(list(map(normalised_cnn_size, (8, 16, 32))))
+RELATIVE_SIZE["cifar_static"] = np.mean(list(map(normalised_cnn_size, (8, 16, 32))))
 
 
 @pytest.fixture(scope="module")

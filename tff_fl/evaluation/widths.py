@@ -47,7 +47,7 @@ class Widths:
             choices=functools.partial(
                 self._choices, "tier_of" in info.settings and not tiers.dealt
             ),
-            summary="\n".join(tiers.summary()),
+            summary=lambda: "\n".join(tiers.summary()),  # Counting operations takes time.
         )
 
     def _variants(self, trained: Trained) -> list[Variant]:
@@ -84,7 +84,7 @@ class Widths:
         if not self._recompute:
             return weights
         if dealt := self._tiers.dealt:  # These stand for real devices, which may be too small.
-            can_hold = np.array([self._tiers.fits_in(tier, t) for t in range(dealt.count)])
+            can_hold = np.array([self._tiers.can_measure(tier, t) for t in range(dealt.count)])
             train = only(train, can_hold[dealt.by_id]) or train
         return refreshed(model_fn, weights, train, self._spec.seed)
 

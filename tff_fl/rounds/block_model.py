@@ -21,15 +21,16 @@ class BlockModel(ClientModel):
         self,
         spec: ModelSpec,
         model_fn: ModelFn,
-        blocks: Sequence[tuple[ModelFn, Callable[[], Inner]]],
+        block_fn: ModelFn,
+        places: Sequence[Callable[[], Inner]],
         holders: Delta,
         factors: Callable[[], Sequence[np.ndarray]],
     ) -> None:
         """`holders` counts each entry's blocks, and `factors` make the weights their ensemble."""
         super().__init__(model_fn)
         self._spec, self._holders, self._factors = spec, holders, functools.cache(factors)
-        self._blocks = [ClientModel(block_fn) for block_fn, _ in blocks]
-        self._places = [place for _, place in blocks]  # Each graph needs its own.
+        self._blocks = [ClientModel(block_fn) for _ in places]
+        self._places = places  # Each graph needs its own.
         self._measured: ClientModel = self._blocks[0]
 
     def reseed(self, seed: int, round_number: tf.Tensor, client_id: tf.Tensor) -> None:

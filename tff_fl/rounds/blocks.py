@@ -30,41 +30,25 @@ class Blocks(Tiers):
                 "With the selection 'blocks', one tier must fit into all the others, since it sets "
                 "the size of a block. Give each tier's keep as one fraction."
             )
-        # Blocks of one size are one kind. A client holds a fixed number of each, in rotation.
-        self._kinds, self._counts = self._arranged(self.plans[narrowest[0]].kept)
-        self._is_consecutive = all(sum(counts) == 1 for counts in self._counts)
-        whole = self.plans[narrowest[0]].kept
-        self.plans = [
-            SubmodelPlan(self._layout, whole | _together(self._held(tier, 0))) for tier in tiers
+        self._block_plan = self.plans[narrowest[0]]
+        self._blocks = blocks.equal_blocks(self._layout, self._block_plan.kept)
+        self._size = {group: len(units) for group, units in self._blocks[0].items()}
+        self._counts = [  # How many blocks each tier holds.
+            min(len(self._blocks), *(self.kept(tier)[g] // n for g, n in self._size.items()))
+            for tier in tiers
         ]
-        self._all = self._factors([block for kind in self._kinds for block in kind])
-
-    def _arranged(self, narrowest: dict[str, int]) -> tuple[list[list[Stretches]], list[list[int]]]:
-        """The kinds of block, and how many of each kind a client of each tier holds."""
-        kind = blocks.equal_blocks(self._layout, narrowest)
-        return [kind], [
-            [
-                min(
-                    len(kind),
-                    *(self.kept(tier)[group] // len(units) for group, units in kind[0].items()),
-                )
-            ]
-            for tier in range(len(self.plans))
-        ]
+        self._is_consecutive = max(self._counts) == 1
+        sizes = ({group: count * n for group, n in self._size.items()} for count in self._counts)
+        self.plans = [SubmodelPlan(self._layout, self._block_plan.kept | size) for size in sizes]
+        self._all = self._factors(self._blocks)
 
     def summary(self) -> list[str]:
-        count = sum(map(len, self._kinds))
-        if len(self.plans) == 1:
-            return [
-                *super().summary(),
-                f"The server's model is an ensemble of {count} such blocks.",
-            ]
-        lines = [str(self._plan_of(kind[0])) for kind in self._kinds]
-        held = ", ".join(str(sum(counts)) for counts in self._counts)
-        return [
-            *lines,
-            f"The server's model is an ensemble of {count} such blocks. The tiers hold {held}.",
-        ]
+        line = f"The server's model is an ensemble of {len(self._blocks)} such blocks."
+        held = f" The tiers hold {', '.join(map(str, self._counts))}." if self.listed_tiers else ""
+        return [str(self._block_plan), line + held]
+
+    def can_measure(self, tier: int, other: int) -> bool:
+        return True  # One block at a time.
 
     def as_model(self, stored: ModelWeights) -> ModelWeights:
         return _scaled(stored, self._all, lambda factor: factor)
@@ -76,15 +60,15 @@ class Blocks(Tiers):
     def chosen(
         self, tier: int, weights: ModelWeights, round_number: Any, client_id: Any
     ) -> dict[str, tf.Tensor]:
-        units: dict[str, list[tf.Tensor]] = {group: [] for group in self._kinds[0][0]}
-        for kind, count in zip(self._kinds, self._counts[tier], strict=True):
-            first = client_id % len(kind) + (round_number - 1) % len(kind)
-            own = (tf.cast(first, tf.int32) + tf.range(count)) % len(kind)
-            for group in units:
-                table = [list(block[group]) for block in kind]
-                units[group].append(tf.reshape(tf.gather(table, own), [count * len(table[0])]))
+        total = len(self._blocks)
+        first = tf.cast(client_id % total + (round_number - 1) % total, tf.int32)
+        own = (first + tf.range(self._counts[tier])) % total
         return {
-            group: tf.concat(units[group], 0) if group in units else tf.range(count)
+            group: tf.reshape(
+                own[:, tf.newaxis] * self._size[group] + tf.range(self._size[group]), [count]
+            )
+            if group in self._size
+            else tf.range(count)
             for group, count in self.plans[tier].kept.items()
         }
 
@@ -102,8 +86,8 @@ class Blocks(Tiers):
     def of_tier(self, tier: int, stored: ModelWeights, chosen: dict[str, Any]) -> ModelWeights:
         if not self._has_several(tier):
             return stored
-        every = (block for kind in self._kinds for block in kind)
-        own = [b for b in every if all(r.start in np.asarray(chosen[g]) for g, r in b.items())]
+        group = next(iter(self._size))
+        own = [block for block in self._blocks if block[group].start in np.asarray(chosen[group])]
         return _scaled(stored, self._factors(own), lambda factor: factor)
 
     def rescale_of(self, tier: int) -> str:
@@ -112,10 +96,9 @@ class Blocks(Tiers):
     def client_model(self, tier: int, indices: Any) -> ClientModel:
         if not self._has_several(tier):
             return super().client_model(tier, indices)
-        held = self._held(tier, 0)
 
-        def block_fn(block: Stretches) -> Any:
-            plan = self._plan_of(block)
+        def block_fn() -> Any:
+            plan = self._block_plan
             return self.spec.wrap(plan.scale_inputs(plan.submodel(), self.rescale))
 
         def factors() -> list[np.ndarray]:
@@ -126,11 +109,9 @@ class Blocks(Tiers):
                 narrow = self.narrowed(self.of_tier(tier, ones, chosen), chosen)
                 return [factor.numpy() for factor in narrow.trainable]
 
-        places = self._places(tier)
-        parts = [(functools.partial(block_fn, b), p) for b, p in zip(held, places, strict=True)]
         with private_api.outside_the_trace():
-            model_fn = self.model_fn(tier, "none")
-            return BlockModel(self.spec, model_fn, parts, self._holders(tier), factors)
+            model_fn, places = self.model_fn(tier, "none"), self._places(tier)
+            return BlockModel(self.spec, model_fn, block_fn, places, self._holders(tier), factors)
 
     def inside(self, tier: int) -> list[int]:
         return []  # Blocks are not nested.
@@ -149,27 +130,15 @@ class Blocks(Tiers):
         return [int(np.broadcast_to(n == 0, w.shape).sum()) * w.dtype.size for n, w in pairs]
 
     def trained_models(self, tier: int) -> list[tf.keras.Model]:
-        return [self._plan_of(block).submodel() for block in self._held(tier, 0)]
+        return [self._block_plan.submodel()] * self._counts[tier]
 
     def _has_several(self, tier: int) -> bool:
-        return sum(self._counts[tier]) > 1
-
-    def _held(self, tier: int, turn: int) -> list[Stretches]:
-        pairs = zip(self._kinds, self._counts[tier], strict=True)
-        return [kind[(turn + n) % len(kind)] for kind, count in pairs for n in range(count)]
-
-    def _plan_of(self, block: Stretches) -> SubmodelPlan:
-        return SubmodelPlan(self._layout, _together([block]))
+        return self._counts[tier] > 1
 
     def _places(self, tier: int) -> list[Callable[[], Inner]]:
-        """Of each block in the client's model."""
-        held = self._held(tier, 0)
-        places: list[Callable[[], Inner]] = []
-        for n, block in enumerate(held):
-            starts, ends = _together(held[:n]), _together(held[: n + 1])
-            part = {group: range(starts.get(group, 0), ends[group]) for group in block}
-            places.append(functools.partial(Inner, self._layout, self.plans[tier].kept, part))
-        return places
+        """Of each block in the client's model, where they lie as the first do in the server's."""
+        outer, first = self.plans[tier].kept, self._blocks[: self._counts[tier]]
+        return [functools.partial(Inner, self._layout, outer, block) for block in first]
 
     def _holders(self, tier: int) -> Delta:
         """How many of the client's blocks have each entry, in shapes that broadcast."""
@@ -183,10 +152,6 @@ class Blocks(Tiers):
         with private_api.eagerly():
             factors = blocks.ensemble_factors(self._layout, held, self.rescale)
         return self.spec.from_keras_order(factors)
-
-
-def _together(held: Sequence[Stretches]) -> dict[str, int]:
-    return {group: sum(len(block[group]) for block in held) for group in (held[0] if held else ())}
 
 
 def _scaled(

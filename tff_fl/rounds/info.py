@@ -81,7 +81,7 @@ class ProcessInfo:
       privacy: If set, a run draws secret cohorts and reports epsilon.
       variants: The models to evaluate and save, the server's first. By default that one alone.
       tier_names: A name for each entry of a round's `metrics["tiers"]`.
-      summary: What to tell the user before round 1.
+      summary: What to tell the user before round 1, or a function that gives it.
 
     The other fields are the builders' own, so keep them in a copy and do not make them yourself.
     `client_states` ties the process to its store, `personal` gives the clients' personal models,
@@ -108,7 +108,7 @@ class ProcessInfo:
     choices: Callable[[Sequence[Any], int], Mapping[str, Any]] | None = dataclasses.field(
         default=None, repr=False
     )
-    summary: str = dataclasses.field(default="", repr=False)
+    summary: str | Callable[[], str] = dataclasses.field(default="", repr=False)
     tiers_of: Callable[[np.ndarray], np.ndarray] | None = dataclasses.field(
         default=None, repr=False
     )

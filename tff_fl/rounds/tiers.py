@@ -191,6 +191,10 @@ class Tiers(Holding):
     def fits_in(self, tier: int, other: int) -> bool:
         return all(n <= self.kept(other)[group] for group, n in self.kept(tier).items())
 
+    def can_measure(self, tier: int, other: int) -> bool:
+        """Whether a client of the `other` tier can pass its data through this tier's model."""
+        return self.fits_in(tier, other)
+
     def inside(self, tier: int) -> list[int]:
         others = (other for other in range(len(self.plans)) if self.kept(other) != self.kept(tier))
         return list({str(self.kept(t)): t for t in others if self.fits_in(t, tier)}.values())

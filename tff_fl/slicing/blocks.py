@@ -16,8 +16,6 @@ from tff_fl.slicing.indexing import Cut
 from tff_fl.slicing.inner import Stretches
 from tff_fl.slicing.layout import Layout
 
-_ONE = axes.fixed(1)
-
 
 def block_count(widths: Mapping[str, int], kept: Mapping[str, int]) -> int:
     """How many blocks fit into every cut group."""
@@ -87,32 +85,22 @@ def equal_blocks(layout: Layout, kept: Mapping[str, int]) -> list[Stretches]:
 
 
 def ensemble_factors(layout: Layout, blocks: Sequence[Stretches], rescale: str) -> list[np.ndarray]:
-    """Per weight, what turns these blocks as they were trained into their ensemble.
-
-    A block counts in proportion to its units.
-    """
+    """Per weight, what turns these equal blocks as they were trained into their ensemble."""
     cuts = [Cut({layout.groups[g]: tf.constant(list(r)) for g, r in b.items()}) for b in blocks]
-    units = [sum(map(len, block.values())) for block in blocks]
+    counts = layout.counts({group: len(units) for group, units in blocks[0].items()})
 
-    @functools.cache
     def holders(weight: axes.Axes) -> np.ndarray:
         return functools.reduce(np.add, (cut.held(weight).numpy().astype(int) for cut in cuts))
 
-    def of_block(block: Stretches, cut: Cut, share: float) -> list[np.ndarray]:
-        counts = layout.counts({group: len(stretch) for group, stretch in block.items()})
-        factors = [cut.held(weight).numpy().astype(float) for weight in layout.weights]
-        for total, ratios in rescaling.full_size_factors(layout, counts, rescale):
-            factors[total.kernel] = factors[total.kernel] * ratios
-            kernel = list(enumerate(layout.weights[total.mixing_kernel]))
-            summed = tuple(a if n == total.kernel_axis else _ONE for n, a in kernel)
-            made = tuple(_ONE if n == total.kernel_axis else a for n, a in kernel)
-            joins = (holders(summed) == 1) & (holders(made) == len(blocks))
-            factors[total.mixing_kernel] = factors[total.mixing_kernel] * np.where(joins, share, 1)
-        return factors
-
-    each = map(of_block, blocks, cuts, np.divide(units, sum(units)))
-    sums = functools.reduce(lambda left, right: list(map(np.add, left, right)), each)
-    return [s / np.maximum(holders(w), 1) for s, w in zip(sums, layout.weights, strict=True)]
+    factors = [np.minimum(holders(weight), 1.0) for weight in layout.weights]
+    for total, ratios in rescaling.full_size_factors(layout, counts, rescale):
+        factors[total.kernel] = factors[total.kernel] * ratios
+        kernel = layout.weights[total.mixing_kernel]
+        summed = [a if n == total.kernel_axis else axes.fixed(1) for n, a in enumerate(kernel)]
+        made = [axes.fixed(1) if n == total.kernel_axis else a for n, a in enumerate(kernel)]
+        joins = (holders(tuple(summed)) == 1) & (holders(tuple(made)) == len(cuts))
+        factors[total.mixing_kernel] = factors[total.mixing_kernel] / np.where(joins, len(cuts), 1)
+    return factors
 
 
 def _cut_groups(layout: Layout, kept: Mapping[str, int]) -> dict[str, int]:

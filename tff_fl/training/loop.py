@@ -123,8 +123,8 @@ class Loop:
     def train(self, snapshot: Snapshot, begin: Callable[[], None]) -> None:
         """Calls `begin` before the first change to the run's files."""
         schedule, rows, cohort_size = self._schedule, snapshot.rows, self._cohort_size
-        if self._progress and self._info.summary:
-            say(self._info.summary)
+        if self._progress and (summary := self._info.summary):
+            say(summary() if callable(summary) else summary)
         if self._progress and self._clock:
             say(self._clock.summary())
         for each in self._evaluator.remarks:
