@@ -67,6 +67,7 @@ def train(options: Options) -> None:
 
     start_tensorflow()
     data = tff_fl.data.load(source, seed=options.take("seed"), **reader_options)
+    start.require_scaled(data)
     model = options.take("model", "cnn" if len(data.input_shape) == 3 else "mlp")
     build = user_code.model_factory(
         model, MODELS, input_shape=data.input_shape, num_classes=data.num_classes

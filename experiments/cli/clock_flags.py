@@ -52,6 +52,11 @@ class Clocking:
             raise ValueError(f"--deadline is {self._deadline}; give a number of seconds above 0.")
         if finds_tiers and options.given("lowest_tier"):
             raise ValueError("--keep=auto finds tiers of its own. Leave out --lowest_tier.")
+        if finds_tiers and self._deadline and options.given("clip_norm"):
+            raise ValueError(
+                "--clip_norm pads every upload to the whole model, which --keep=auto does not "
+                "foresee. Clip with --rule=clip_gradients."
+            )
         self._source = options.take("devices")
         if self._source == "":
             raise ValueError(f"--devices is empty; give a file or {BUILT_IN}.")

@@ -35,6 +35,13 @@ def weights_file(name: str) -> Path:
     return _checked("initial_weights", path)
 
 
+def has_scaling(path: Path) -> bool:
+    """Whether a run saved it with its data's scaling around it."""
+    with contextlib.suppress(*_UNREADABLE):  # Loading it says what is wrong.
+        return path.suffix == ".keras" and _name_in(path) == _WRAPPER
+    return False
+
+
 def load_model(path: Path) -> Any:
     import tensorflow as tf
 

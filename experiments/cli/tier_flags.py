@@ -53,6 +53,12 @@ class Tiering:
             self.clients_per_tier = _numbers(options, "clients_per_tier", int, keeps)
         if self._lowest is not None and not (self._shares or self._file):
             raise ValueError("--lowest_tier needs to know the tiers: add --tier_shares.")
+        rules = options.applied.get("rule", [])
+        if self._lowest and any(part.spec.target == "attack" for part in rules):
+            raise ValueError(
+                "--lowest_tier leaves gaps in the clients' ids, so an attack's share of them would "
+                "not hold. Leave out the one or the other."
+            )
 
     def deal(self, data: "FederatedData") -> "tuple[ClientTiers | None, FederatedData]":
         """The tiers, if flags give them, and the data with those clients that are to train."""

@@ -75,6 +75,14 @@ class Pretrained:
             _show_size(prepared())
         return prepared
 
+    def require_scaled(self, data: Any) -> None:
+        for flag, path in self._sources.items():
+            if data.scaling is None and model_files.has_scaling(path):
+                raise ValueError(
+                    f"--{flag} was trained on standardised inputs. Pass --scale_channels for "
+                    "images, or leave out --noscale_features."
+                )
+
     def _require_kept(self, flag: str, path: Path) -> None:
         """Refuses what would change the given weights before the first round."""
         applied = self._options.applied

@@ -14,6 +14,7 @@ OPTIONS = {
     "build_fed_avg": STEPPING,
     "build_submodel_fed_avg": STEPPING | {"keep": {"hidden": 12}},
     "build_keyed_fed_avg": STEPPING | {"layer": "words", "max_keys": 3},
+    "build_fed_buff": STEPPING | {"buffer_size": 4},
     "build_fed_sgd": {"server_optimizer": tff.learning.optimizers.build_adam(0.05)},
     "build_scaffold": STEPPING | {"population": 4},
     "build_gossip": STEPPING | {"mixing": tff_fl.mixing_matrix("ring", 4)},

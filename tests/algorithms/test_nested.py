@@ -74,7 +74,11 @@ def tier_models(process, state):
 
 
 @pytest.mark.parametrize(
-    ("rule", "rescale"), [(Nested(), "none"), (Nested(distillation=0.7, weight=0.5), "sqrt")]
+    ("rule", "rescale"),
+    [
+        (Nested(), "none"),
+        pytest.param(Nested(distillation=0.7, weight=0.5), "sqrt", marks=pytest.mark.slow),
+    ],
 )
 def test_every_narrower_width_adds_its_loss(rule, rescale):
     process = build(rules=[rule], rescale=rescale)
@@ -88,7 +92,8 @@ def test_every_narrower_width_adds_its_loss(rule, rescale):
     assert_close(state.global_model_weights.trainable, expected[0])
 
 
-@pytest.mark.parametrize("distillation", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("distillation", [0, 1])
 def test_a_step_trains_one_width_and_each_as_often(distillation):
     process = build(rules=[Nested("one", distillation)])
     state = process.initialize()
@@ -115,7 +120,7 @@ def test_a_step_trains_one_width_and_each_as_often(distillation):
     ("names", "own_layers", "rules"),
     [
         (["logits"], HEAD, []),
-        (["log*"], HEAD, [Nested(distillation=0.5)]),
+        pytest.param(["log*"], HEAD, [Nested(distillation=0.5)], marks=pytest.mark.slow),
         pytest.param(["Dense"], range(6), [Nested()], marks=pytest.mark.slow),
     ],
 )
@@ -142,6 +147,7 @@ def test_each_tier_trains_and_is_evaluated_with_its_own_layers(names, own_layers
         assert report["bytes_down"] == report["bytes_up"] == each * sum(i % 3 == tier for i in IDS)
 
 
+@pytest.mark.slow
 def test_given_weights_start_every_tier():
     process = build(tier_layers=["logits"])
     state = process.initialize()

@@ -40,6 +40,7 @@ def mean_logits(weights, held, x, factor):
     return np.mean([widths.activations(cut(weights, block), x, factor)[2] for block in held], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rescale", "factor", "decay"), [("none", 1, 0), ("sqrt", 2, 0.25)])
 def test_blocks_train_apart_and_a_tier_averages_as_many_as_it_holds(rescale, factor, decay):
     regularizer = tf.keras.regularizers.L2(decay / 2) if decay else None
@@ -88,3 +89,16 @@ def test_tiers_without_a_narrowest_are_refused():
 def test_a_round_of_ones_own_takes_blocks_of_one_size_only():
     with pytest.raises(ValueError, match="clients of one size"):
         tff_fl.build_select(widths.model_fn, keep=widths.KEEP, selection="blocks")
+
+
+@pytest.mark.filterwarnings("ignore:.*frozen")
+@pytest.mark.parametrize("options", [{"trainable": False}, {"kernel_constraint": "unit_norm"}])
+def test_a_kernel_that_would_join_the_blocks_is_refused(options):
+    def model_fn():
+        dense = functools.partial(tf.keras.layers.Dense, dtype="float64")
+        layers = [tf.keras.Input([5], dtype="float64"), dense(8), dense(8, **options), dense(3)]
+        loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        return tff_fl.from_keras_model(tf.keras.Sequential(layers), loss, widths.SPEC)
+
+    with pytest.raises(ValueError, match="frozen or constrained"):
+        build(model_fn, selection="blocks")

@@ -21,6 +21,8 @@ TIERS = ["--keep=0.25", "--keep=1.0"]
         ([*TIERS, "--tier_shares=0.5,0.5", "--tier_file=a.csv"], "and no --tier_shares"),
         ([*TIERS, "--clients_per_tier=4,3.5"], "a whole number for each tier"),
         (["--algorithm=fed_avg", "--lowest_tier=1"], "add --tier_shares"),
+        (["--tier_shares=0.5,0.5", "--lowest_tier=1", "--rule=attack"], "would not hold"),
+        (["--keep=auto", "--deadline=3", "--clip_norm=1"], "pads every upload"),
         (["--algorithm=fed_avg", "--tier_layers=logits"], "--tier_layers has no effect"),
         (["--algorithm=gossip", "--flip_images"], "--flip_images has no effect"),
         (["--algorithm=fed_sgd", "--running_mean=0.9"], "--running_mean has no effect"),
@@ -31,7 +33,7 @@ def test_a_flag_that_cannot_apply_is_refused(arguments, words, capsys):
 
 
 @pytest.mark.slow
-def test_a_file_of_tiers_serves_a_run_and_its_plain_baseline(tmp_path):
+def test_a_file_of_tiers_serves_a_run_and_its_plain_baseline(tmp_path, capsys):
     rows = np.arange(80)
     pixels = np.random.default_rng(0).integers(256, size=(80, 8, 8, 3), dtype=np.uint8)
     clients = np.array(list("abbcccdddd"))[rows % 10]
@@ -52,6 +54,8 @@ def test_a_file_of_tiers_serves_a_run_and_its_plain_baseline(tmp_path):
         losses = tf.keras.losses.sparse_categorical_crossentropy(rows[70:] % 3, logits, True)
         assert float(row["test_loss"]) == pytest.approx(np.mean(losses), rel=1e-4)
     emnist.main([f"--flagfile={tmp_path}/ours/run.flags", f"--output_dir={tmp_path}/ours"])
+    unscaled = [common[0], f"--model={tmp_path}/plain/model.keras"]
+    assert "Pass --scale_channels" in refusal(emnist.main, capsys, unscaled)
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ def test_every_flip_and_shift_is_as_likely_and_the_seed_decides(flip, shift, loc
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (Augment, "ask for flips"),
+        (lambda: Augment(shift=0.1), "whole number of pixels"),
         (lambda: build([Augment(shift=4)]), "4 by 5; shift by fewer"),
         (lambda: build([Augment(flip=True)], x_shape=(6,)), "images of a fixed height"),
         (lambda: build([Augment(flip=True)], y_shape=(4, 5, 1)), "labels are images too"),

@@ -51,6 +51,11 @@ class Aggregation:
         # TFF's factories refuse unknown dimensions, so clients pad their updates to full size.
         self.is_padded = self._process is not None
         self.is_private = self.is_padded and private_api.adds_private_noise(self._process)
+        if self.is_private and holding.depends_on_cohort:
+            raise ValueError(
+                "With the selection 'pool', one client changes the others' units, so epsilon would "
+                "not hold. Use another, such as 'random'."
+            )
         if self.is_private and holding.by_holders:
             raise ValueError(
                 "Differential privacy adds no noise to the counts of holders. Pass "

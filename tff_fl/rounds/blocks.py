@@ -41,6 +41,20 @@ class Blocks(Tiers):
         sizes = ({group: count * n for group, n in self._size.items()} for count in self._counts)
         self.plans = [SubmodelPlan(self._layout, self._block_plan.kept | size) for size in sizes]
         self._all = self._factors(self._blocks)
+        if max(self._counts) > 1:
+            self._require_separable()
+
+    def _require_separable(self) -> None:
+        """A client's blocks share their variables, which only its own steps keep apart."""
+        shapes = self._layout.narrow_shapes(self._layout.counts(self._size))
+        weights = zip(self.spec.keras_model.weights, shapes, self._layout.trainable, strict=True)
+        for weight, shape, trains in weights:
+            is_frozen_kernel = not trains and len(shape) > 1
+            if tuple(weight.shape) != shape and (weight.constraint or is_frozen_kernel):
+                raise ValueError(
+                    f"{weight.name} is frozen or constrained, so a client cannot keep its blocks "
+                    "apart. Give one keep, or use another selection."
+                )
 
     def summary(self) -> list[str]:
         line = f"The server's model is an ensemble of {len(self._blocks)} such blocks."

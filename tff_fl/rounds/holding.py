@@ -27,6 +27,7 @@ class Holding:
     by_holders = False  # Whether an entry is averaged over its holders, or over the cohort.
     slices_differ = False  # Whether a round's clients are known to hold different parts.
     rescale = "none"
+    depends_on_cohort = False  # Whether a client's part depends on who else is in the round.
     selects_by_data = False  # Whether a client's part depends on its training examples.
 
     def __init__(self, spec: ModelSpec) -> None:

@@ -55,6 +55,8 @@ class PersonalModels:
         self, state: Any, cohorts: Iterable[Sequence[Examination | Client]]
     ) -> tuple[Any, dict[int, Any]]:
         """The metrics over all examples, and by id. A client may come several times."""
+        if self._update.holding.depends_on_cohort:  # Each alone, as `as_keras` cuts it.
+            cohorts = ([each] for cohort in cohorts for each in cohort)
         sums: dict[int, Any] = {}
         by_id: dict[int, Any] = {}
         for cohort in cohorts:

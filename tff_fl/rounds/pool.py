@@ -17,6 +17,8 @@ from tff_fl.slicing.selection import SelectionContext, drawn_in_turn
 class Pool(Tiers):
     """Clients draw in the order of their ids, from a pool that is full when the round begins."""
 
+    depends_on_cohort = True
+
     def _deliver(self, weights: tff.Value, round_number: tff.Value, ids: tff.Value) -> tff.Value:
         draws = tff.federated_map(self._draw_fn, (round_number, routing.collect(ids)))
         at_the_server = tff.federated_zip((weights, round_number, draws))

@@ -33,6 +33,7 @@ class Round:
     def __init__(self, client: ClientUpdate, server: Server) -> None:
         self._client, self._server = client, server
         self._holding, self._rules = client.holding, client.rules
+        self._require_fit()
         self._client_update = client.build()
         self.initialize = server.build_initialize(client.aggregation.initialize, client.rules)
 
@@ -78,7 +79,6 @@ class Round:
     def process(self, info: ProcessInfo, store: Store | None = None) -> BuiltProcess:
         for link in self._rules.links:
             link.rule.check_aggregator(info.settings.get("aggregator", Mean()))
-        self._require_fit()
         info = self.completed(info, store)
         accessors = process.weight_accessors(self.initialize, self._holding, self._rules)
         if info.client_states:

@@ -49,7 +49,6 @@ class StaleRound(Round):
         return tff.federated_zip(self._client.inputs(slices, clients, shared)), factors
 
     def buffered(self, info: ProcessInfo) -> BufferedProcess:
-        self._require_fit()
         next_round = self.computation(
             lambda state, clients, slices, factors: self(state, clients, (slices, factors))[:2],
             further=[at_clients(self._holding.slice_type()), at_clients(np.float32)],

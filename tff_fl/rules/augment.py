@@ -19,11 +19,8 @@ class Augment(Rule):
     shift: int = 0
 
     def __post_init__(self) -> None:
-        if self.shift not in range(2**16) or not (self.flip or self.shift):
-            raise ValueError(
-                f"flip is {self.flip} and shift is {self.shift}; ask for flips, or for shifts of a "
-                "whole number of pixels, or for both."
-            )
+        if self.shift not in range(2**16):
+            raise ValueError(f"shift is {self.shift}; give a whole number of pixels, from 0.")
 
     def batch(self, client: RuleClient, batch: Batch) -> Batch:
         x = batch.x
