@@ -226,6 +226,20 @@ def test_a_variant_is_collected_into_a_column_of_its_own(tmp_path):
     assert row["With flipped signs"] == "1 of 2 seeds diverged; the rest 30.00%"
 
 
+@pytest.mark.slow
+def test_the_plain_runs_of_all_tiers_are_added_up(tmp_path):
+    results = tmp_path / "results"
+    shutil.copytree(RESULTS, results, ignore=shutil.ignore_patterns("cifar_*"))
+    for width, examples in (8, 50_000), (16, 21_000), (32, 6_000):
+        flags = flags_of(f"cifar_plain_{width}")
+        run = write_run(tmp_path / f"{width}", [0.5], flags=flags, every=250, examples=examples)
+        publish.collect(run, results)
+    assert re.search(r"The plain runs together [| ]+ 750.0 kB \| 375.0 kB", publish.page(results))
+    run = write_run(tmp_path / "all", [0.5], flags=flags, every=250, examples=50_000)
+    with pytest.raises(ValueError, match="is not the run of a baseline"):
+        publish.collect(run, results)
+
+
 def test_collecting_refuses_another_recipe_and_keeps_the_longer_run(tmp_path):
     with pytest.raises(
         ValueError, match="nearest is select_2nn_50, but --rescale is sqrt, not none"
