@@ -180,7 +180,9 @@ def test_a_combination_trains_or_is_refused_with_its_reason(local, d):
         losses.append(metrics["train"]["loss"])
     kept = tf.nest.flatten((state.global_model_weights, getattr(state, "rules", ())))
     assert all(np.isfinite(leaf).all() for leaf in kept)
-    assert losses[-1] < losses[0] or d.has("label_flip", "sign_flip", "little")
+    turns = 2 if d.builder == "blocks" else 1  # The loss is that of a client's present block.
+    learnt = np.less(losses[-turns:], losses[:turns]).all()
+    assert learnt or d.has("label_flip", "sign_flip", "little"), losses
 
     before, after = (process.get_model_weights(each).trainable for each in (start, state))
     table, *hidden, kernel, bias = (

@@ -1,4 +1,4 @@
-"""FedEcover's selection (Liang et al. 2025), in which a client's units depend on its cohort."""
+"""FedEcover's selection (ICDE 2025), in which a client's units depend on its cohort."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""Layers that exist once for each size of client, as in FjORD and NeFL (Kang et al. 2023)."""
+"""Layers that exist once for each size of client, as in FjORD and NeFL (arXiv 2308.07761)."""
 
 import collections
 import functools

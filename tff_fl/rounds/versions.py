@@ -20,6 +20,10 @@ class BufferedState(NamedTuple):
     # Each trainable weight, stacked over those rounds, since a checkpoint is a fixed nest.
     versions: list[np.ndarray]
 
+    @property
+    def next_round(self) -> Any:
+        return self.server.next_round
+
 
 class BufferedProcess:
     """It has the methods of a `LearningProcess`, in Python around a TFF round.
@@ -66,7 +70,7 @@ class BufferedProcess:
           downloaded: For each, the round whose weights it got. By default this one.
           awaited: The rounds, up to this one, that a later call will name in `downloaded`.
         """
-        now, weights = int(state.server.next_round), state.global_model_weights
+        now, weights = int(state.next_round), state.global_model_weights
         began = [now] * len(clients) if downloaded is None else list(map(int, downloaded))
         if len(began) != len(clients):
             raise ValueError(f"downloaded has {len(began)} rounds for {len(clients)} clients.")

@@ -1,4 +1,4 @@
-"""Nested widths: SHeteroFL (Hong et al. 2022) and FjORD (Horváth et al. 2021)."""
+"""Nested widths: SHeteroFL (Hong et al. 2022) and FjORD (arXiv 2102.13451)."""
 
 import dataclasses
 import functools
