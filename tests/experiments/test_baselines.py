@@ -124,6 +124,7 @@ def test_a_baseline_trains_for_two_rounds(name, small_data, tmp_path, local):
 def test_the_binarys_run_differs_from_the_baseline_only_as_asked(name, small_data, tmp_path):
     baseline = BASELINES[name]
     small = [f"--data={small_data}", "--total_rounds=2", f"--clients_per_round={COHORT}"]
+    small += baseline.facts.get("Evaluated with", "").split()
     emnist.main([f"--flagfile={name}.flags", *small, f"--output_dir={tmp_path}"])
     run = read_run(tmp_path)
     assert run.finished and run.rounds == 2
