@@ -8,7 +8,7 @@ CLIENT_WEIGHTINGS = ("examples", "uniform")
 NODE_INITS = ("shared", "independent", "scaled")
 PARTITIONS = ("natural", "iid", "dirichlet", "shards")
 RESCALE_EXPONENTS = {"sqrt": 0.5, "linear": 1.0, "none": 0.0}
-SELECTIONS = ("random", "shared", "static", "rolling", "importance", "blocks", "pool")
+SELECTIONS = ("random", "shared", "static", "rolling", "importance", "blocks", "pool", "one_way")
 TARGETS = ("horizon", "next", "sequence")
 
 
