@@ -31,6 +31,7 @@ OWN_REQUIREMENTS = [
     "matplotlib>=3.7",
     "networkx>=3.1",
     "pandas>=2.1,<3",
+    "pillow>=10.1",
     "psutil>=5.9",
     "scikit-learn>=1.3",
 ]

@@ -38,6 +38,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tff_fl.choices import is_built_in_data
+
 from . import timeseries
 from .cli.command import run_command
 from .cli.options import Flag, Options, find_flag_file
@@ -97,7 +99,7 @@ def _releases(options: Options) -> list[Release]:
 def _data(options: Options) -> str | None:
     """Jobs have a working folder of their own."""
     source = options.take("data")
-    if not source or source in ("digits", "emnist"):
+    if not source or is_built_in_data(source):
         return source or None
     return str(Path(source).expanduser().absolute())
 

@@ -16,10 +16,10 @@ import tff_fl
 
 from .cli.command import run_command
 from .cli.options import Flag, Options
-from .emnist import TABLE_FLAGS
+from .emnist import SOURCE_FLAGS
 
 _READER = [
-    *(flag._replace(brief=True) for flag in TABLE_FLAGS),
+    *(flag._replace(brief=True) for flag in SOURCE_FLAGS),
     Flag("only_digits", bool, False, "With --data=emnist, takes TFF's set of digits."),
 ]
 GROUPS = {

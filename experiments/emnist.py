@@ -1,40 +1,48 @@
-"""Trains a classifier of images or table rows on federated clients.
+"""Trains a model of images or table rows on federated clients.
 
 Examples:
   tff-fl-emnist --output_dir=runs/digits
-  tff-fl-emnist --data=femnist.npz --model=cnn --keep=dense=410 --output_dir=runs/femnist
+  tff-fl-emnist --data=mnist --model=cnn --keep=dense=410 --output_dir=runs/mnist
   tff-fl-emnist --data=visits.csv --client_column=clinic --label_column=outcome
+  tff-fl-emnist --data=clinics/ --task=regression --label_column=days
 """
 
 from collections.abc import Sequence
 
 import tff_fl
-from tff_fl.choices import PARTITIONS
+from tff_fl.choices import KERAS_DATA, PARTITIONS, TASKS
 
 from .cli import algorithm_flags, user_code
 from .cli.command import run_command, start_tensorflow
 from .cli.options import Flag, Options
 from .tasks import pretrained, shrinking, trainer
 from .tasks.classifier import classifier_fn
+from .tasks.targets import targets_fn
 
 _CNNS = "cnn", "cnn_batch_norm", "cnn_dropout", "cnn_wide"
 MODELS = {name: name for name in (*_CNNS, "mlp", "resnet18", "resnet34")}
 MODELS["2nn"] = "two_nn"
+_NAMED_DATA = ", ".join(["digits", "emnist", *KERAS_DATA])
 _CHOICES = f"{', '.join(MODELS)}, module:factory, a .keras file"
-TABLE_FLAGS = [
+SOURCE_FLAGS = [
     Flag("client_column", str, None, "A table's column of client names."),
-    Flag("label_column", str, None, "A table's column of classes."),
+    Flag("label_column", str, None, "A table's column of labels."),
     Flag("feature_columns", list, None, "By default all other columns.", brief=False),
     Flag("decimal", (".", ","), None, "Where a table leaves its decimal mark open.", brief=False),
     Flag("infinite_as_missing", bool, False, "Reads a table's inf as a gap.", brief=False),
+    Flag("encoding", str, None, "A table's, such as cp1252. By default UTF-8.", brief=False),
+    Flag("image_size", int, None, "Resizes image files to such a square.", brief=False, minimum=1),
 ]
 _READER = [
     Flag("partition", PARTITIONS, None, "Natural if there is one."),
     Flag("num_clients", int, None, "Unless natural. By default 20, or 100 for large data."),
     Flag("validation_fraction", float, 0.0, "The share of training clients to hold out."),
-    *TABLE_FLAGS[:3],
+    *SOURCE_FLAGS[:3],
+    Flag("task", TASKS, "classification", "For a table or an .npz."),
+    Flag("label_columns", list, None, "Several, for those other tasks.", brief=False),
+    Flag("scale_targets", bool, True, "--noscale_targets leaves a regression's.", brief=False),
     Flag("scale_features", bool, True, "--noscale_features leaves them as they are.", brief=False),
-    *TABLE_FLAGS[3:],
+    *SOURCE_FLAGS[3:],
     Flag("only_digits", bool, False, "Keeps classes 0 to 9.", brief=False),
     Flag("background", int, 0, "The value of blank pixels: 0 or 1.", brief=False),
     Flag("scale_channels", bool, False, "Standardises each colour of images.", brief=False),
@@ -44,7 +52,7 @@ _READER = [
 ]
 GROUPS = {
     "Data and model": [
-        Flag("data", str, "digits", "digits, emnist, an .npz, a CSV, an .npy, IDX or LEAF folder."),
+        Flag("data", str, "digits", f"{_NAMED_DATA}, or the path of a file or folder."),
         Flag("model", str, None, f"{_CHOICES}. Else cnn or mlp."),
         shrinking.FLAG,
         *pretrained.FLAGS,
@@ -69,11 +77,13 @@ def train(options: Options) -> None:
     data = tff_fl.data.load(source, seed=options.take("seed"), **reader_options)
     start.require_scaled(data)
     model = options.take("model", "cnn" if len(data.input_shape) == 3 else "mlp")
+    outputs = data.num_classes or data.train.element_spec[1].shape[-1]
     build = user_code.model_factory(
-        model, MODELS, input_shape=data.input_shape, num_classes=data.num_classes
+        model, MODELS, input_shape=data.input_shape, num_classes=outputs
     )
+    for_task = classifier_fn if data.num_classes else targets_fn
     with the_trainer.runtime:
-        model_fn = classifier_fn(start.applied_to(shrink(build)), data, the_trainer.measures)
+        model_fn = for_task(start.applied_to(shrink(build)), data, the_trainer.measures)
         _, folder = the_trainer.train(data, model_fn)
     print(f"The results are in {folder}.")
 

@@ -35,6 +35,7 @@ _READER = [
     Flag("context", int, 3, "How many earlier words the model sees.", minimum=1),
     Flag("output_words", int, 1000, "How many of the commonest words it can guess.", minimum=1),
     Flag("min_count", int, 2, "A rarer word has no embedding.", brief=False, minimum=1),
+    Flag("encoding", str, None, "Such as cp1252. By default UTF-8.", brief=False),
 ]
 GROUPS = with_defaults(
     {

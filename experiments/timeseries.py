@@ -34,6 +34,7 @@ _READER = [
     Flag("validation_fraction", float, 0.0, "The share of clients to hold out.", brief=False),
     Flag("decimal", (".", ","), None, "Where a table leaves its decimal mark open.", brief=False),
     Flag("infinite_as_missing", bool, False, "Reads a table's inf as a gap.", brief=False),
+    Flag("encoding", str, None, "Such as cp1252. By default UTF-8.", brief=False),
     Flag("date_format", str, None, "For strptime, where the dates leave it open.", brief=False),
 ]
 GROUPS = {

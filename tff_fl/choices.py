@@ -1,15 +1,25 @@
 """The names that arguments may take. They are here so that flags know them without TensorFlow."""
 
 import re
+from pathlib import Path
 
 AVERAGES = ("holders", "cohort")
 SAMPLINGS = ("fixed", "poisson")
 CLIENT_WEIGHTINGS = ("examples", "uniform")
+KERAS_DATA = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 NODE_INITS = ("shared", "independent", "scaled")
 PARTITIONS = ("natural", "iid", "dirichlet", "shards")
 RESCALE_EXPONENTS = {"sqrt": 0.5, "linear": 1.0, "none": 0.0}
 SELECTIONS = ("random", "shared", "static", "rolling", "importance", "blocks", "pool", "one_way")
 TARGETS = ("horizon", "next", "sequence")
+TASKS = ("classification", "regression", "multi_label")
+
+
+def is_built_in_data(source: object) -> bool:
+    """Keras's names yield to a file or folder, which they meant before they were built in."""
+    if source in KERAS_DATA:
+        return not Path(str(source)).exists()
+    return source in ("digits", "emnist")
 
 
 def snake_case(name: str) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tff_fl
+from tff_fl.choices import is_built_in_data
 from tff_fl.csv_files import Row
 
 from ..cli import (
@@ -123,7 +124,7 @@ def settle_data(options: Options, data: "FederatedData") -> None:
     for name, value in data.settings.items():
         options.settle(name, value)
     source = options.applied.get("data")
-    if source is not None and source not in ("digits", "emnist"):
+    if source is not None and not is_built_in_data(source):
         options.settle("data", str(Path(source).expanduser().absolute()))
     held_out = f", {len(data.validation)} validation clients" if data.validation else ""
     sizes = (

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-import tff_fl
 from tests.algorithms import widths
 from tests.algorithms.widths import RATE, WIDTHS, assert_close, build, cohort, cut, padded
 from tests.slicing.proof import L, graph, randomize, sample_inputs
@@ -28,7 +27,9 @@ def test_a_nested_round_trains_only_the_weights_that_lead_outwards():
     def update(id):
         own, sizes = first, WIDTHS[: id % 3 + 1]
         for x, y in widths.batches(id):
-            steps = [padded(widths.gradients(cut(own, range(n)), x, y), range(n), own) for n in sizes]
+            steps = [
+                padded(widths.gradients(cut(own, range(n)), x, y), range(n), own) for n in sizes
+            ]
             own = [w - RATE * ok * sum(g) for w, ok, *g in zip(own, ALLOWED, *steps, strict=True)]
         held = padded([1] * 6, range(sizes[-1]), first)
         return len(widths.arrays(id)[1]), list(map(np.subtract, own, first)), held

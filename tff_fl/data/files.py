@@ -8,6 +8,8 @@ from tff_fl.data.checks import first_line
 
 MAX_TEXT_BYTES = 2**30
 MAX_ARRAY_BYTES = 16 * 2**30
+UTF_8 = "UTF-8"
+NAME_THE_ENCODING = "name its encoding, as in --encoding=cp1252 (in Python, encoding=)"
 _CHUNK_BYTES = 2**24
 
 
@@ -38,13 +40,20 @@ def read_bytes(path: Path, limit: int) -> bytes:
         ) from error
 
 
-def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES, encoding: str | None = None) -> str:
+    """`encoding` is None for the files that the option does not reach."""
     try:
-        return read_bytes(path, limit).decode("utf-8-sig")
+        return read_bytes(path, limit).decode(encoding or UTF_8).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        before = error.object[: error.start].decode(encoding or UTF_8, "replace")
+        line = before.count("\n") + 1
         raise ValueError(
-            f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8."
+            f"{path}, line {line}: this is not {encoding or UTF_8} text; save the file as UTF-8"
+            + (f", or {NAME_THE_ENCODING}." if encoding else ".")
+        ) from error
+    except LookupError as error:
+        raise ValueError(
+            f"The encoding {encoding!r} is unknown; give one of Python's, such as cp1252 or utf-16."
         ) from error
 
 

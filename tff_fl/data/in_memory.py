@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
+import tree
 
+from tff_fl.data import several
 from tff_fl.data.checks import first_line, listed, refuse_given
 from tff_fl.data.clients.dealing import Dealing, deal
 from tff_fl.data.clients.federated_data import FederatedData
 from tff_fl.data.clients.labels import check_indices, encode_labels
 from tff_fl.data.clients.names import as_array
+from tff_fl.data.clients.parts import Parts, are_parts
 from tff_fl.data.clients.pool import Pool
+from tff_fl.data.clients.targets import as_targets, checked_task
 
 if TYPE_CHECKING:
     import tensorflow_federated as tff
 
-_TASKS = ("classification", "regression", "tokens")
+Arrays: TypeAlias = npt.ArrayLike | Sequence[npt.ArrayLike] | Mapping[str, npt.ArrayLike]
 _USUAL_KEYS = {"x_key": ("x", "pixels", "image"), "y_key": ("y", "label")}
 
 
 def from_arrays(
-    x: npt.ArrayLike,
-    y: npt.ArrayLike,
+    x: Arrays,
+    y: Arrays,
     clients: npt.ArrayLike | None = None,
     *,
     is_test: npt.ArrayLike | None = None,
-    task: str = "classification",
+    sample_weight: Arrays | None = None,
+    task: str | Sequence[str] | Mapping[str, str] = "classification",
     class_names: Sequence[str] | None = None,
     partition: str | None = None,
     num_clients: int | None = None,
@@ -45,11 +51,14 @@ def from_arrays(
     Args:
       x: Rows of features `[N, features]`, which are standardised, or anything of more axes, which
         keeps its shape and values, except that uint8 is taken as pixels and divided by 255.
-      y: Class numbers, text or one-hot rows.
+        Several inputs are a tuple, or a dict by the inputs' names, and none is standardised.
+      y: Class numbers, text or one-hot rows. Several outputs are a tuple, or a dict by name.
       clients: Each example's client name, for the natural partition.
       is_test: Marks the test examples. By default a seeded fifth of each client's.
-      task: "classification"; "regression", where `y` becomes float32 `[N, targets]`, unscaled; or
-        "tokens", where `x` stays int32 and `y` is a class number per example or per position.
+      sample_weight: Each example's weight in the loss, for all outputs or shaped like `y`.
+      task: "classification"; "regression", where `y` becomes float32 `[N, targets]`, unscaled;
+        "multi_label", likewise for rows of 0 and 1; or "tokens", where `x` stays int32 and `y` is
+        a class number per example or per position. For several outputs, it may be shaped like `y`.
       class_names: The names of classes 0, 1, 2..., which also fix their number.
 
     The other options are those of `load`.
@@ -65,27 +74,36 @@ def from_arrays(
         scale_channels,
         test_clients,
     )
-    pool = Pool("The data", np.asarray(x), as_array(y))
+    has_inputs, has_outputs = are_parts(x, y, task == "tokens")
+    inputs = several.inputs(x, task == "tokens") if has_inputs else None
+    first = np.asarray(x) if inputs is None else tree.flatten(inputs)[0]
+    pool = Pool(
+        "The data", first, np.zeros(first.shape[:1], np.int8) if has_outputs else as_array(y)
+    )
     if clients is not None:
         pool.assign_clients(clients)
     if is_test is not None:
         pool.mark_test(is_test)
-    if task not in _TASKS:
-        raise ValueError(f"task must be one of {listed(_TASKS)}, not {task!r}.")
-    if task == "tokens":
-        _prepare_tokens(pool, class_names)
-        return deal(pool, options)
-
-    if pool.x.ndim == 2:
+    if inputs is not None:
+        pool.notes.append("There are several inputs, so none of them is standardised.")
+        options = dataclasses.replace(options, scale_features=True)  # There is nothing to refuse.
+    elif task == "tokens":
+        _prepare_tokens(pool)
+    elif pool.x.ndim == 2:
         pool.x = pool.x.astype(np.float64, copy=False)
     elif pool.x.dtype != np.uint8:
         pool.check_finite(pool.x, "an input")
         pool.x = pool.x.astype(np.float32, copy=False)
-    if task == "classification":
-        pool.classify(class_names)
+
+    outputs = names = None
+    if has_outputs:
+        refuse_given("several outputs", class_names=class_names)
+        outputs, names = several.outputs(pool, y, task)
     else:
-        refuse_given("regression", class_names=class_names)
-        _prepare_targets(pool)
+        _prepare_labels(pool, task, class_names)
+    weights = None if sample_weight is None else several.weights(pool, sample_weight, outputs)
+    if has_inputs or has_outputs or weights is not None:
+        pool.parts = Parts(inputs, outputs, weights, names)
     return deal(pool, options)
 
 
@@ -163,20 +181,24 @@ def _keys(element: Any, **given: str | None) -> list[Any]:
     return keys
 
 
-def _prepare_targets(pool: Pool) -> None:
-    if pool.y.dtype.kind not in "biuf":
-        raise ValueError(f"Regression needs numbers as y, not {pool.y.dtype}; convert them.")
-    # A target of shape [N] against predictions of shape [N, 1] would broadcast in a loss.
-    targets = pool.y[:, None] if pool.y.ndim == 1 else pool.y
-    pool.check_finite(targets, "a target")
-    pool.y = targets.astype(np.float32)
+def _prepare_labels(pool: Pool, task: Any, class_names: Sequence[str] | None) -> None:
+    if (task := checked_task(task, "tokens")) is None:
+        pool.classify(class_names)
+    elif task == "tokens":
+        _label_tokens(pool, class_names)
+    else:
+        refuse_given(task, class_names=class_names)
+        pool.y = as_targets(pool.y, task, pool.where).astype(np.float32)
 
 
-def _prepare_tokens(pool: Pool, class_names: Sequence[str] | None) -> None:
+def _prepare_tokens(pool: Pool) -> None:
     check_indices(pool.x, pool.where, "token")
     if pool.x.max() > np.iinfo(np.int32).max:
         raise ValueError(f"The token {pool.x.max()} does not fit int32; number tokens from 0.")
     pool.x = pool.x.astype(np.int32, copy=False)
+
+
+def _label_tokens(pool: Pool, class_names: Sequence[str] | None) -> None:
     shape = pool.y.shape
     if class_names is None and pool.y.ndim > 1:
         # Labels by position are tokens too, and must keep their numbers however sparse they are.

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
+import tree
 
 from tff_fl import autograph, private_api
 from tff_fl.data import Population
@@ -133,7 +134,7 @@ def _measured(model: ClientModel, weights: ModelWeights, group: _Group) -> Any:
 
 def _groups(population: Population) -> Iterator[_Group]:
     spec = population.element_spec
-    example_bytes = sum(part.dtype.size * math.prod(part.shape[1:]) for part in spec)
+    example_bytes = sum(p.dtype.size * math.prod(p.shape[1:]) for p in tf.nest.flatten(spec))
     most = min(_GROUP_EXAMPLES, _GROUP_BYTES // max(1, example_bytes))
 
     def group(start: int, stop: int) -> _Group:
@@ -155,6 +156,7 @@ def _groups(population: Population) -> Iterator[_Group]:
 
 def _batches_of(population: Population, start: int, stop: int) -> tf.data.Dataset:
     """Of the clients at these places, in order. No batch mixes two clients."""
-    xs, ys = zip(*map(population.arrays, population.ids[start:stop].tolist()), strict=True)
-    sizes = [min(BATCH, len(y) - at) for y in ys for at in range(0, len(y), BATCH)]
-    return cut_into_batches(np.concatenate(xs), np.concatenate(ys), sizes, population.element_spec)
+    ids = population.ids[start:stop].tolist()
+    joined = tree.map_structure(lambda *parts: np.concatenate(parts), *map(population.arrays, ids))
+    sizes = [min(BATCH, n - at) for n in map(population.size, ids) for at in range(0, n, BATCH)]
+    return cut_into_batches(joined, sizes, population.element_spec)

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tree
 
 from tff_fl.csv_files import Row
 from tff_fl.data import FederatedData
@@ -23,10 +25,11 @@ class Health:
         """It takes over the weights of `spec`'s model."""
         self._spec, self._warn = spec, warn
         self._classes = data.num_classes
-        self._x, self._y = spaced_examples(data.test, _PROBE_CLIENTS, _PROBE_EXAMPLES)
+        examples = spaced_examples(data.test, _PROBE_CLIENTS, _PROBE_EXAMPLES)
+        self._x, self._y = examples[:2]
         self._require_fit(data)
         if self._classes is None:
-            untrained = spec.model.forward_pass((self._x, self._y), training=False).loss
+            untrained = spec.model.forward_pass(examples, training=False).loss
             self.highest_loss = _DIVERGED_REGRESSION * float(untrained)
         else:
             self.highest_loss = _DIVERGED_CLASSIFIER * math.log(max(self._classes, 2))
@@ -54,7 +57,7 @@ class Health:
     def _predicted_classes(self, weights: ModelWeights) -> np.ndarray:
         self._give_room(True)
         self._spec.keras_model.set_weights(self._spec.to_keras_order(weights))
-        scores = np.asarray(self._spec.keras_model(self._x, training=False))
+        scores = np.asarray(self._first_output(self._x))
         self._give_room(False)
         if scores.shape[-1] > 1:
             return scores.argmax(-1)
@@ -68,20 +71,28 @@ class Health:
             tf.raw_ops.AssignVariableOp(resource=variable.handle, value=zeros)
 
     def _require_fit(self, data: FederatedData) -> None:
-        wanted, given = tf.nest.flatten(self._spec.input_spec), data.train.element_spec
-        if not isinstance(self._spec.input_spec, tuple | list) or not (
-            len(wanted) == 2 and all(map(tf.TensorSpec.is_compatible_with, wanted, given))
-        ):
+        wanted, given = self._spec.input_spec, data.train.element_spec
+        if not isinstance(wanted, tuple | list) or not _are_compatible(wanted, given):
             raise ValueError(
                 f"The model's input_spec is {self._spec.input_spec} and the data's batches are "
                 f"{given}. Pass input_spec=data.train.element_spec."
             )
-        shape = self._spec.keras_model(self._x[:1], training=False).shape
+        shape = self._first_output(tf.nest.map_structure(lambda part: part[:1], self._x)).shape
         if self._classes is not None and self._classes > max(shape[-1], 2):
             raise ValueError(
                 f"The data has labels up to {self._classes - 1}, and the model's output has shape "
                 f"{(None, *shape[1:])}. Give its last layer {self._classes} units."
             )
+
+    def _first_output(self, x: Any) -> tf.Tensor:
+        return tf.nest.flatten(self._spec.keras_model(x, training=False))[0]
+
+
+def _are_compatible(wanted: Any, given: Any) -> bool:
+    ours, theirs = (dict(tree.flatten_with_path(specs)) for specs in (wanted, given))
+    return ours.keys() == theirs.keys() and all(
+        ours[at].is_compatible_with(theirs[at]) for at in ours
+    )
 
 
 def stop_if_idle(rows: Sequence[Row], cohort_size: int | None) -> None:

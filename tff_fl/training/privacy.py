@@ -42,3 +42,9 @@ def require_accountable(privacy: Privacy, data: FederatedData, total_rounds: int
             "Python, scale_features=False). Time series are always scaled, so they allow only "
             "--clip_norm."
         )
+    if data.target_scaling is not None:
+        raise ValueError(
+            "Epsilon would not hold: a mean over all clients, with no noise, served to scale the "
+            "targets. Scale them with public figures, and pass --noscale_targets (in Python, "
+            "scale_targets=False)."
+        )

@@ -74,10 +74,11 @@ class _Probe:
                     }
         return figures
 
-    def _batch(self, case: str, random: np.random.RandomState) -> tuple[tf.Tensor, tf.Tensor]:
-        x_spec, y_spec = self._data.train.element_spec
-        size = _MOST_INPUT_VALUES // math.prod(x_spec.shape[1:])
+    def _batch(self, case: str, random: np.random.RandomState) -> tuple[Any, ...]:
+        x_specs, y_specs, *weight_specs = self._data.train.element_spec
+        size = _MOST_INPUT_VALUES // sum(math.prod(x.shape[1:]) for x in tf.nest.flatten(x_specs))
         size = int(np.clip(size, _FEWEST_EXAMPLES, _MOST_EXAMPLES))
+        tables = [each for each in self._layers if isinstance(each, tf.keras.layers.Embedding)]
 
         def values(spec: tf.TensorSpec) -> np.ndarray:
             shape = (size, *spec.shape[1:])
@@ -85,17 +86,28 @@ class _Probe:
                 return random.uniform(size=shape)
             return random.normal(size=shape) * (10 if case == "on large inputs" else 1)
 
-        x, y = values(x_spec), values(y_spec)
-        tables = [each for each in self._layers if isinstance(each, tf.keras.layers.Embedding)]
-        if tables or not x_spec.dtype.is_floating:
-            x = random.randint(min((table.input_dim for table in tables), default=2), size=x.shape)
-            x[0] = x[1, ..., -1:] = 0  # Padding.
-        inputs = tf.cast(x, x_spec.dtype)
-        if classes := self._data.num_classes:
-            y = np.resize(random.permutation(classes), y.shape)
-            if case == "in evaluation":
-                y = self._likely_labels(inputs, y, random)
-        return inputs, tf.cast(y, y_spec.dtype)
+        def as_input(spec: tf.TensorSpec, x: np.ndarray) -> tf.Tensor:
+            if (tables and spec is x_specs) or not spec.dtype.is_floating:
+                x = random.randint(min((t.input_dim for t in tables), default=2), size=x.shape)
+                x[0] = x[1, ..., -1:] = 0  # Padding.
+            return tf.cast(x, spec.dtype)
+
+        def as_label(spec: tf.TensorSpec, y: np.ndarray) -> tf.Tensor:
+            if classes := self._data.num_classes:
+                y = np.resize(random.permutation(classes), y.shape)
+                if case == "in evaluation":
+                    y = self._likely_labels(inputs, y, random)
+            elif not spec.dtype.is_floating:  # One of several outputs, of two classes at least.
+                y = random.randint(2, size=y.shape)
+            return tf.cast(y, spec.dtype)
+
+        def as_weight(spec: tf.TensorSpec) -> tf.Tensor:
+            return tf.cast(random.uniform(size=(size, *spec.shape[1:])), spec.dtype)
+
+        x, y = tf.nest.map_structure(values, (x_specs, y_specs))
+        inputs = tf.nest.map_structure(as_input, x_specs, x)
+        labels = tf.nest.map_structure(as_label, y_specs, y)
+        return inputs, labels, *tf.nest.map_structure(as_weight, weight_specs)
 
     def _likely_labels(self, x: tf.Tensor, y: np.ndarray, random: np.random.RandomState) -> Any:
         """Among many classes, any accuracy would be 0 on labels that are drawn blindly."""

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tff_fl import durable
-from tff_fl.data import FederatedData, Scaling, SeriesData
+from tff_fl.data import FederatedData, Scaling
 from tff_fl.models.adapters import merge_adapters
 from tff_fl.training.folder import FORMAT
 
@@ -31,11 +31,13 @@ def in_own_units(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
     if data.scaling is not None:
         mean, std = data.scaling
         before = [_rescaling("scale_features", 1 / std, -mean / std, model)]
-    if isinstance(data, SeriesData):
+    if data.target_scaling is not None:
         mean, std = data.target_scaling
         after = [_rescaling("unscale_targets", std, mean, model)]
     if before or after:
         inputs = tf.keras.Input(data.input_shape, dtype=model.dtype)
+        if len(getattr(model, "outputs", None) or ()) > 1 or data.class_names_by_output:
+            return tf.keras.Model(inputs, model(before[0](inputs)), name="in_own_units")
         model = tf.keras.Sequential([inputs, *before, model, *after], name="in_own_units")
     return model
 
@@ -55,10 +57,10 @@ def save_meaning(path: Path, data: FederatedData) -> None:
         "background": data.settings.get("background"),
         "feature_scaling": _described(data.scaling),
         "notes": data.notes,
+        "target_names": data.target_names,
+        "target_scaling": _described(data.target_scaling),
+        "class_names_by_output": data.class_names_by_output,
     }
-    if isinstance(data, SeriesData):
-        meaning["target_names"] = data.target_names
-        meaning["target_scaling"] = _described(data.target_scaling)
     known = {name: value for name, value in meaning.items() if value is not None}
     durable.write_text(path, json.dumps(known, indent=1, ensure_ascii=False))
 

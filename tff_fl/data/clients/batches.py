@@ -6,29 +6,29 @@ batches as views of one tensor, where `from_tensor_slices` would copy example by
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tree
 
 from tff_fl import dataset_options, eager
 
 
-def batched_spec(x: np.ndarray, y: np.ndarray) -> tuple[tf.TensorSpec, tf.TensorSpec]:
-    return (
-        tf.TensorSpec((None, *x.shape[1:]), x.dtype),
-        tf.TensorSpec((None, *y.shape[1:]), y.dtype),
+def batched_spec(arrays: Any) -> Any:
+    return tree.map_structure(
+        lambda part: tf.TensorSpec((None, *part.shape[1:]), part.dtype), arrays
     )
 
 
-def cut_into_batches(
-    x: np.ndarray, y: np.ndarray, sizes: Sequence[int], spec: tuple[tf.TensorSpec, tf.TensorSpec]
-) -> tf.data.Dataset:
-    """Consecutive batches whose sizes cycle through `sizes` until the rows run out."""
+def cut_into_batches(arrays: Any, sizes: Sequence[int], spec: Any) -> tf.data.Dataset:
+    """Consecutive batches of a nest, whose sizes cycle through `sizes` until the rows run out."""
     # Plain numbers and ready tensors keep these calls on TensorFlow's fast path.
-    shapes = [part.shape.as_list() for part in spec]
-    types = [part.dtype.as_datatype_enum for part in spec]
+    specs = tree.flatten(spec)
+    shapes = [part.shape.as_list() for part in specs]
+    types = [part.dtype.as_datatype_enum for part in specs]
     signature = {"output_shapes": shapes, "output_types": types}
-    components = [eager.adopted(x), eager.adopted(y)]  # Callers give arrays of their own making.
+    components = list(map(eager.adopted, tree.flatten(arrays)))  # They are of the callers' making.
     whole = tf.raw_ops.TensorDataset(components=components, output_shapes=shapes)
     batches = tf.raw_ops.RebatchDatasetV2(
         input_dataset=whole,
@@ -42,13 +42,8 @@ def cut_into_batches(
     return tf.data.experimental.from_variant(plain, spec)
 
 
-def gather_batches(
-    x: np.ndarray,
-    y: np.ndarray,
-    order: np.ndarray,
-    sizes: Sequence[int],
-) -> tf.data.Dataset:
-    """Like `cut_into_batches(x[order], y[order], ...)`, but it holds each example only once."""
-    whole = eager.adopted(x), eager.adopted(y)
-    places = cut_into_batches(order, order, sizes, batched_spec(order, order))
-    return places.map(lambda rows, _: tuple(tf.gather(part, rows) for part in whole))
+def gather_batches(arrays: Any, order: np.ndarray, sizes: Sequence[int]) -> tf.data.Dataset:
+    """Like `cut_into_batches` of the rows `order`, but it holds each example only once."""
+    whole = tree.map_structure(eager.adopted, arrays)
+    places = cut_into_batches(order, sizes, batched_spec(order))
+    return places.map(lambda rows: tree.map_structure(lambda part: tf.gather(part, rows), whole))

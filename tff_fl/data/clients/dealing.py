@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import tree
 
 from tff_fl.choices import PARTITIONS
 from tff_fl.data.checks import listed, refuse_given, whole_number
@@ -15,9 +16,10 @@ from tff_fl.data.clients.features import choose_form
 from tff_fl.data.clients.federated_data import FederatedData, with_source
 from tff_fl.data.clients.groups import Groups, narrow
 from tff_fl.data.clients.names import Names
+from tff_fl.data.clients.parts import PartedExamples, arrays_of
 from tff_fl.data.clients.pool import Pool
 from tff_fl.data.clients.population import Population
-from tff_fl.data.clients.scaling import Scaling, measure_channels
+from tff_fl.data.clients.scaling import Scaling, measure_channels, measure_rows
 from tff_fl.data.clients.streams import Draw, stream
 from tff_fl.data.mapped.examples import MappedExamples
 
@@ -35,6 +37,7 @@ class Dealing:
     seed: int
     scale_channels: bool = False
     test_clients: int | None = None
+    scale_targets: bool | None = None  # None where there is no such option.
 
     def __post_init__(self) -> None:
         if self.partition not in (None, *PARTITIONS):
@@ -95,13 +98,20 @@ def deal(pool: Pool, options: Dealing) -> FederatedData:
     elif not options.scale_features:
         refuse_given(f"{pool.origin}, which holds no rows of features", scale_features=False)
 
+    y, target_scaling = _final_labels(pool, train.rows, options.scale_targets)
+    if options.scale_targets is False:
+        settings["scale_targets"] = False
+
     def examples_with(channels: Scaling | None) -> Examples:
         if pool.mapped and form:
-            return MappedExamples(pool.mapped, form, pool.y, channels)
-        return StoredExamples(form.apply(pool.x) if form else pool.x, pool.y, channels)
+            return MappedExamples(pool.mapped, form, y, channels)
+        stored = StoredExamples(form.apply(pool.x) if form else pool.x, y, channels)
+        return PartedExamples(stored, pool.parts) if pool.parts else stored
 
     examples = examples_with(None)
     if options.scale_channels:
+        if pool.parts and pool.parts.x is not None:
+            refuse_given("several inputs", scale_channels=True)
         if len(examples.content()[0].shape) != 4:
             subject = f"{pool.origin}, which holds no [examples, height, width, channels] images"
             refuse_given(subject, scale_channels=True)
@@ -111,13 +121,16 @@ def deal(pool: Pool, options: Dealing) -> FederatedData:
         train=Population(examples, holdings.names, train),
         test=Population(examples, holdings.names, test),
         validation=Population(examples, holdings.names, validation) if validation else None,
-        input_shape=examples.content()[0].shape[1:],
+        input_shape=_input_shape(pool, examples),
         class_names=pool.class_names,
         feature_names=pool.feature_names,
         scaling=scaling,
         notes=tuple(pool.notes),
         settings=pool.settings | settings,
         imputed=imputed,
+        target_names=pool.target_names,
+        target_scaling=target_scaling,
+        class_names_by_output=pool.parts and pool.parts.class_names,
     )
     optional = {"owners": pool.owners, "is_test": pool.is_test, "kept": pool.kept}
     given = {name: array for name, array in optional.items() if array is not None}
@@ -126,7 +139,34 @@ def deal(pool: Pool, options: Dealing) -> FederatedData:
         described = [pool.class_names, pool.mapped.x.identity, list(given)]
         return with_source(data, described, [pool.y, names.as_array(), *given.values()])
     described = [pool.class_names, names.as_list(), list(given)]
-    return with_source(data, described, [pool.x, pool.y, *given.values()])
+    further = arrays_of(pool.parts) if pool.parts else []
+    return with_source(data, described, [pool.x, pool.y, *given.values(), *further])
+
+
+def _final_labels(
+    pool: Pool, train_rows: np.ndarray, scale: bool | None
+) -> tuple[np.ndarray, Scaling | None]:
+    is_regression = pool.settings.get("task") == "regression"
+    if scale is False and not is_regression:
+        refuse_given("any task but 'regression'", scale_targets=False)
+    if not (scale and is_regression):
+        return pool.y.astype(np.float32) if "task" in pool.settings else pool.y, None
+    if pool.y.ndim > 2:
+        raise ValueError(
+            f"{pool.origin}: the targets have shape {pool.y.shape}, and only rows of them can be "
+            "standardised; set scale_targets=False (--noscale_targets)."
+        )
+    mean, std = scaling = measure_rows(pool.y, train_rows, ())
+    pool.notes.append(
+        "The targets are standardised, and so are the losses. Saved models undo that."
+    )
+    return ((pool.y - mean) / std).astype(np.float32), scaling
+
+
+def _input_shape(pool: Pool, examples: Examples) -> Any:
+    if pool.parts and pool.parts.x is not None:
+        return tree.map_structure(lambda array: array.shape[1:], pool.parts.x)
+    return examples.content()[0].shape[1:]
 
 
 def _sampled(test: Groups, count: int, seed: int) -> Groups:

@@ -1,7 +1,7 @@
 """The arrays that all populations of one data set share."""
 
 import dataclasses
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -10,8 +10,8 @@ from tff_fl.data.clients.scaling import Scaling
 
 
 class Examples(Protocol):
-    def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """New `(x, y)` arrays of these examples, as the model sees them."""
+    def take(self, rows: np.ndarray) -> tuple[Any, ...]:
+        """New `(x, y)` or `(x, y, sample_weight)` of these examples, as the model sees them."""
 
     def content(self) -> tuple[np.ndarray, ...]:
         """Everything that `take` depends on, for a fingerprint."""

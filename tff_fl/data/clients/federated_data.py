@@ -27,13 +27,16 @@ class FederatedData:
       train: The clients that train.
       test: Every client's test examples, or one client named "all" if they belong to none.
       validation: The training examples of the clients held out, or None.
-      input_shape: The shape of one example's `x`.
-      class_names: The name of each label, or None for regression.
+      input_shape: The shape of one example's `x`, or a tuple or dict of them for several inputs.
+      class_names: The name of each label, or None unless an example has exactly one class.
       feature_names: The name of each entry along the last axis of `x`, or None.
       scaling: What the datasets' features or colour channels were standardised with, or None.
       notes: What the reader dropped, filled in or decided. Show them to the user.
       settings: The options that applied, defaults resolved. They repeat the same data.
       imputed: Whether missing features were filled in with a mean over all training clients.
+      target_names: For regression and multi-label tables, the name of each entry of `y`.
+      target_scaling: If the targets are standardised, `y * std + mean` is in the data's own units.
+      class_names_by_output: For several outputs, each one's class names, or None if it has none.
     """
 
     train: Population
@@ -46,6 +49,9 @@ class FederatedData:
     notes: tuple[str, ...]
     settings: Mapping[str, Any]
     imputed: bool = dataclasses.field(default=False, kw_only=True)
+    target_names: tuple[str, ...] | None = dataclasses.field(default=None, kw_only=True)
+    target_scaling: Scaling | None = dataclasses.field(default=None, kw_only=True)
+    class_names_by_output: Any = dataclasses.field(default=None, kw_only=True)
     # No argument, so that a changed copy from `dataclasses.replace` does not inherit it.
     _source_digest: str | None = dataclasses.field(default=None, init=False, repr=False)
 

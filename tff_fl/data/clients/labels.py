@@ -13,7 +13,7 @@ _LARGEST_SPARSE_INDEX = 1000
 _FEW_CLASSES = 20
 _MANY_CLASSES = 100
 _AMOUNT = r"^[^\w-]*(-?\d+(?:[.,]\d+)?)\s*\D{0,6}$"  # 12, <5, $3.50 or 70 kg.
-_REGRESSION = "to predict a quantity, call from_arrays with task='regression'"
+_REGRESSION = "to predict a quantity, set task='regression' (--task=regression)"
 
 
 def encode_labels(
@@ -109,7 +109,8 @@ def _from_one_hot(labels: np.ndarray, where: Callable[[int], str]) -> np.ndarray
     if not is_one_hot.all():
         raise ValueError(
             f"{where(int(is_one_hot.argmin()))}: the label is a row of {labels.shape[1]} numbers "
-            "but not one-hot; give it a single 1 among zeros, or give class numbers."
+            "but not one-hot; give it a single 1 among zeros, or give class numbers, or set "
+            "task to 'multi_label' or 'regression'."
         )
     return labels.argmax(axis=1)
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from tff_fl.data.clients.labels import encode_labels, warn_of_measurements
 from tff_fl.data.clients.names import number_clients
+from tff_fl.data.clients.parts import Parts
+from tff_fl.data.clients.targets import as_targets
 from tff_fl.data.mapped.examples import Files, Form
 
 
@@ -32,6 +34,8 @@ class Pool:
     # The files, if `x` is a map of one. Then `form` waits until examples are taken.
     mapped: Files | None = None
     form: Form | None = None
+    target_names: tuple[str, ...] | None = None  # Of the columns of a `y` that is no class.
+    parts: Parts | None = None  # What examples have in place of one `x` and one `y`.
 
     def __post_init__(self) -> None:
         if self.x.ndim < 2 or self.x.size == 0 or self.x.dtype.kind not in "biuf":
@@ -43,6 +47,8 @@ class Pool:
 
     @property
     def has_feature_rows(self) -> bool:
+        if self.parts and self.parts.x is not None:
+            return False
         return self.x.ndim == 2 and (self.x.dtype.kind == "f" or self.mapped is not None)
 
     def where(self, row: int) -> str:
@@ -56,6 +62,9 @@ class Pool:
         if class_names is None:
             subject, has_rows = f"{self.origin}: the label", self.x.ndim == 2
             warn_of_measurements(subject, self.y, self.class_names, self.notes, has_rows=has_rows)
+
+    def take_targets(self, task: str) -> None:
+        self.y, self.settings["task"] = as_targets(self.y, task, self.where), task
 
     def assign_clients(self, clients: Any) -> None:
         self._check_length("client names", np.shape(clients))

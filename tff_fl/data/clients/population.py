@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import tree
 
 from tff_fl.data.checks import whole_number
 from tff_fl.data.clients.examples import Examples
@@ -56,11 +57,11 @@ class Population:
         return len(self._rows.rows)
 
     @functools.cached_property
-    def element_spec(self) -> "tuple[tf.TensorSpec, tf.TensorSpec]":
-        """The type of a batch `(x, y)`: the `input_spec` for `from_keras_model`."""
+    def element_spec(self) -> tuple[Any, ...]:
+        """The type of a batch, such as `(x, y)`: the `input_spec` for `from_keras_model`."""
         from tff_fl.data.clients.batches import batched_spec  # Reading files needs no TensorFlow.
 
-        return batched_spec(*self._examples.take(_NO_ROWS))
+        return batched_spec(self._examples.take(_NO_ROWS))
 
     def name(self, id: int) -> str:
         self._rows_of(id)
@@ -69,8 +70,8 @@ class Population:
     def size(self, id: int) -> int:
         return len(self._rows_of(id))
 
-    def arrays(self, id: int) -> tuple[np.ndarray, np.ndarray]:
-        """A client's `(x, y)` in stored order, as the model sees them."""
+    def arrays(self, id: int) -> tuple[Any, ...]:
+        """A client's `(x, y)` and any sample weights, in stored order, as the model sees them."""
         return self._examples.take(self._rows_of(id))
 
     def sample(self, count: int, *, seed: int, round: int) -> np.ndarray:
@@ -152,7 +153,7 @@ class Population:
             return self._batches(rows[order], sizes)
         from tff_fl.data.clients.batches import gather_batches
 
-        return gather_batches(*self._examples.take(rows), order, sizes)
+        return gather_batches(self._examples.take(rows), order, sizes)
 
     def _in_order(self, id: int, batch_size: int) -> "tf.data.Dataset":
         return self._batches(self._rows_of(id), [batch_size])
@@ -164,7 +165,8 @@ class Population:
 
     @functools.cached_property
     def _example_bytes(self) -> int:
-        return sum(a.itemsize * math.prod(a.shape[1:]) for a in self._examples.take(_NO_ROWS))
+        arrays = tree.flatten(self._examples.take(_NO_ROWS))
+        return sum(array.itemsize * math.prod(array.shape[1:]) for array in arrays)
 
     @functools.cached_property
     def _chunk_count(self) -> int:
@@ -174,7 +176,7 @@ class Population:
     def _batches(self, rows: np.ndarray, sizes: Sequence[int]) -> "tf.data.Dataset":
         from tff_fl.data.clients.batches import cut_into_batches
 
-        return cut_into_batches(*self._examples.take(rows), sizes, self.element_spec)
+        return cut_into_batches(self._examples.take(rows), sizes, self.element_spec)
 
     def _rows_of(self, id: int) -> np.ndarray:
         rows = self._rows.get(id)
@@ -196,9 +198,7 @@ def only(population: Population, is_kept: np.ndarray) -> Population:
     return Population(population._examples, population._names, population._rows.only(is_kept))
 
 
-def spaced_examples(
-    population: Population, clients: int, examples: int
-) -> tuple[np.ndarray, np.ndarray]:
+def spaced_examples(population: Population, clients: int, examples: int) -> tuple[Any, ...]:
     """A few examples from all over a population, of which no others are read."""
     holders = _spaced(population.ids[population._rows.sizes() > 0], clients)
     rows = np.concatenate([population._rows_of(id) for id in holders])

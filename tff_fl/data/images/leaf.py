@@ -22,11 +22,14 @@ class _User(NamedTuple):
     y: np.ndarray
 
 
-def is_leaf_folder(folder: Path) -> bool:
-    return any(
-        place.is_dir() and files.files_in(place, ".json")
-        for place in (folder / "train", folder / "test", folder)
-    )
+def files_of(folder: Path) -> list[Path]:
+    places = (place for place in (folder / "train", folder / "test", folder) if place.is_dir())
+    return [path for place in places for path in files.files_in(place, ".json")]
+
+
+def has_users(path: Path) -> bool:
+    """Tells LEAF's files from a JSON file of settings, without parsing either."""
+    return b'"user_data"' in files.read_bytes(path, files.MAX_TEXT_BYTES)
 
 
 def read_leaf(path: Path) -> Pool:

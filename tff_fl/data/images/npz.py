@@ -14,9 +14,13 @@ from tff_fl.data.clients.names import number_clients
 from tff_fl.data.clients.pool import Pool
 
 INPUTS, LABELS = ("pixels", "images", "x"), ("label", "labels", "y")
-_CLIENTS = ("client_index", "client", "clients", "client_id")
+CLIENT_NAMES = ("client", "clients", "client_id")
+_CLIENTS = ("client_index", *CLIENT_NAMES)
 OPTIONAL = (*_CLIENTS, "client_ids", "is_test", "class_names")
-_KERAS_NAMES = ("x_train", "x_test", "y_train", "y_test")
+VALIDATION_NOTE = (
+    "The source's validation examples are left out. validation_fraction holds out clients instead."
+)
+_BY_SPLIT = (("x_{}", "y_{}"), ("{}_images", "{}_labels"))  # Keras's names, and MedMNIST's.
 # What zipfile and NumPy raise on damaged members and headers. RuntimeError means a password.
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -29,43 +33,60 @@ _DAMAGE = (
 )
 
 
-def read_npz(path: Path) -> Pool:
-    return pool_arrays(path, _read_arrays(path))
+def read_npz(path: Path, task: str | None = None) -> Pool:
+    return pool_arrays(path, read_arrays(path), task)
 
 
-def pool_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Pool:
+def in_usual_names(
+    path: Path, arrays: dict[str, np.ndarray], notes: list[str]
+) -> dict[str, np.ndarray]:
+    """Takes over `arrays`, and calls all inputs `x`, all labels `y`, and any split `is_test`."""
+    for patterns in _BY_SPLIT:
+        names = [pattern.format(split) for pattern in patterns for split in ("train", "test")]
+        if all(name in arrays for name in names):
+            joined = _join_halves(path, *map(arrays.pop, names))
+            if [arrays.pop(n) for pattern in patterns if (n := pattern.format("val")) in arrays]:
+                notes.append(VALIDATION_NOTE)
+            return {n: a for n, a in arrays.items() if n != "is_test"} | joined
+    x, y = (next((name for name in names if name in arrays), None) for names in (INPUTS, LABELS))
+    if x is None or y is None:
+        raise ValueError(
+            f"{path} holds the arrays {listed(arrays)}; name the inputs 'pixels' and the labels "
+            "'label', or, to keep a split, 'x_train', 'y_train', 'x_test' and 'y_test', or pass "
+            "them to tff_fl.data.from_arrays."
+        )
+    found = {"x": arrays.pop(x), "y": arrays.pop(y)}
+    return arrays | found
+
+
+def pool_arrays(path: Path, arrays: dict[str, np.ndarray], task: str | None = None) -> Pool:
     """Gives each array the role that its name says."""
-    found = listed(arrays)
+    notes: list[str] = []
+    arrays = in_usual_names(path, arrays, notes)
 
     def take(*names: str) -> np.ndarray | None:
         return next((arrays.pop(name) for name in names if name in arrays), None)
 
-    if all(name in arrays for name in _KERAS_NAMES):
-        pool = _join_halves(path, *(arrays.pop(name) for name in _KERAS_NAMES))
-    else:
-        x, y = take(*INPUTS), take(*LABELS)
-        if x is None or y is None:
-            raise ValueError(
-                f"{path} holds the arrays {found}; name the inputs 'pixels' and the labels 'label'."
-            )
-        pool = Pool(str(path), x, y)
-        if (is_test := take("is_test")) is not None:
-            pool.mark_test(is_test)
-
+    pool = Pool(str(path), arrays.pop("x"), arrays.pop("y"), notes=notes)
+    if (is_test := take("is_test")) is not None:
+        pool.mark_test(is_test)
     if (clients := take(*_CLIENTS)) is not None:
         pool.assign_clients(clients)
         if clients.dtype.kind in "iuf" and (names := take("client_ids")) is not None:
             _name_clients(pool, clients, names.reshape(-1))
     elif (clients := take("client_ids")) is not None:
         pool.assign_clients(clients)
-    class_names = take("class_names")
-    pool.classify(None if class_names is None else class_names.reshape(-1).tolist())
+    if task:
+        pool.take_targets(task)
+    else:
+        class_names = take("class_names")
+        pool.classify(None if class_names is None else class_names.reshape(-1).tolist())
     if arrays:
         pool.notes.append(f"Arrays of {path} that are not used: {listed(arrays)}.")
     return pool
 
 
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
     arrays = {}
     try:
         with zipfile.ZipFile(path) as archive:
@@ -91,7 +112,7 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 def _join_halves(
     path: Path, x_train: np.ndarray, x_test: np.ndarray, y_train: np.ndarray, y_test: np.ndarray
-) -> Pool:
+) -> dict[str, np.ndarray]:
     train, test = Pool(str(path), x_train, y_train), Pool(str(path), x_test, y_test)
     if (x_train.shape[1:], x_train.dtype, y_train.shape[1:]) != (
         x_test.shape[1:],
@@ -101,9 +122,8 @@ def _join_halves(
         raise ValueError(
             f"{path}: the training and test arrays differ in shape or type; align them."
         )
-    pool = Pool(str(path), np.concatenate([train.x, test.x]), np.concatenate([train.y, test.y]))
-    pool.mark_test(np.arange(len(pool.x)) >= len(train.x))
-    return pool
+    x, y = np.concatenate([train.x, test.x]), np.concatenate([train.y, test.y])
+    return {"x": x, "y": y, "is_test": np.arange(len(x)) >= len(train.x)}
 
 
 def _name_clients(pool: Pool, indices: np.ndarray, names: np.ndarray) -> None:

@@ -32,6 +32,8 @@ def convert(
     feature_columns: Sequence[str] | None = None,
     decimal: str | None = None,
     infinite_as_missing: bool = False,
+    encoding: str | None = None,
+    image_size: int | None = None,
 ) -> None:
     """Writes a source of `load` to a new folder, which `load` then memory-maps.
 
@@ -45,7 +47,14 @@ def convert(
     if source != "emnist":
         refuse_given("converting, but to loading the folder", only_digits=only_digits or None)
     options = sources.reader_options(
-        only_digits, client_column, label_column, feature_columns, decimal, infinite_as_missing
+        only_digits=only_digits,
+        client_column=client_column,
+        label_column=label_column,
+        feature_columns=feature_columns,
+        decimal=decimal,
+        infinite_as_missing=infinite_as_missing,
+        encoding=encoding,
+        image_size=image_size,
     )
     try:
         pool = sources.read(source, options)

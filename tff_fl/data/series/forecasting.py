@@ -15,6 +15,7 @@ from tff_fl.data.clients.federated_data import FederatedData, with_source
 from tff_fl.data.clients.groups import Groups
 from tff_fl.data.clients.population import Population
 from tff_fl.data.clients.scaling import Scaling, federated_adder, measure_scaling
+from tff_fl.data.files import UTF_8
 from tff_fl.data.series import windows
 from tff_fl.data.series.generated import generate_series
 from tff_fl.data.series.readings import Readings, gather_readings, read_tables
@@ -31,8 +32,8 @@ class SeriesData(FederatedData):
       target_scaling: `y * std + mean` is in the data's own units.
     """
 
-    target_names: tuple[str, ...]
-    target_scaling: Scaling
+    target_names: tuple[str, ...] = dataclasses.field()
+    target_scaling: Scaling = dataclasses.field()
     _windows: windows.Windows = dataclasses.field(repr=False)
 
     def persistence(self, population: Population, id: int) -> np.ndarray:
@@ -63,6 +64,7 @@ def load_series(
     decimal: str | None = None,
     date_format: str | None = None,
     infinite_as_missing: bool = False,
+    encoding: str | None = None,
     seed: int = 0,
 ) -> SeriesData:
     """Reads time series for forecasting. The last fifth of each client's rows is for testing.
@@ -83,6 +85,7 @@ def load_series(
       decimal: The decimal mark, "." or ",", where the numbers leave that open.
       date_format: A `strptime` format, where the dates leave it open.
       infinite_as_missing: Reads infinite values as missing, instead of refusing them.
+      encoding: That of the files, such as "cp1252". By default UTF-8.
       seed: Decides the validation clients.
     """
     if target not in TARGETS:
@@ -108,11 +111,13 @@ def load_series(
             "the generated series",
             decimal=decimal,
             date_format=date_format,
+            encoding=encoding,
             infinite_as_missing=infinite_as_missing or None,
         )
         tables = [("all", Table.of_frame(generate_series(), origin))]
     elif isinstance(source, pd.DataFrame):
         origin = "The frame"
+        refuse_given("a frame", encoding=encoding)
         if isinstance(source.index, pd.DatetimeIndex) and source.index.name not in source.columns:
             source = source.reset_index(names=source.index.name or "timestamp")
         tables = [("all", Table.of_frame(source, origin))]
@@ -120,7 +125,8 @@ def load_series(
         origin = str(source)
         time = time and [stand_in_name(0) if name == "" else name for name in time]
         expected = [*(as_names(client_column) or ()), *(time or ()), *(features or targets or ())]
-        tables = read_tables(Path(source).expanduser(), expected)
+        tables = read_tables(Path(source).expanduser(), expected, encoding or UTF_8)
+        settings |= {"encoding": encoding} if encoding else {}
     readings = gather_readings(
         origin,
         tables,

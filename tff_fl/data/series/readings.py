@@ -33,7 +33,7 @@ class Readings:
     settings: dict[str, Any]
 
 
-def read_tables(path: Path, expected: Sequence[str]) -> list[tuple[str, Table]]:
+def read_tables(path: Path, expected: Sequence[str], encoding: str) -> list[tuple[str, Table]]:
     """Each file's table, with the name of its client unless a column says otherwise."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist; give a CSV, or a folder of them.")
@@ -49,7 +49,7 @@ def read_tables(path: Path, expected: Sequence[str]) -> list[tuple[str, Table]]:
             raise ValueError(f"{named[name]} and {file} have the same name; remove one.")
     if path.is_file():  # Named so, the client is the same under any path.
         named = {"all": path}
-    return [(name, table_file.read_table(file, expected)) for name, file in named.items()]
+    return [(name, table_file.read_table(file, expected, encoding)) for name, file in named.items()]
 
 
 def gather_readings(

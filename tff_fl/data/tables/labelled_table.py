@@ -1,4 +1,4 @@
-"""A table with a label per row -> examples for classification."""
+"""A table with labels in each row -> examples."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,10 +9,10 @@ from tff_fl.data.checks import listed
 from tff_fl.data.clients.dealing import Dealing, deal
 from tff_fl.data.clients.federated_data import FederatedData
 from tff_fl.data.clients.groups import Groups
-from tff_fl.data.clients.labels import encode_labels, warn_of_measurements
 from tff_fl.data.clients.names import lookalike_notes, number_names
 from tff_fl.data.clients.pool import Pool
-from tff_fl.data.tables import column_roles, numeric
+from tff_fl.data.clients.targets import checked_task
+from tff_fl.data.tables import column_roles, label_cells, numeric
 from tff_fl.data.tables.table import Table
 from tff_fl.data.tables.timestamps import SERIAL_DATES, holds_dates
 
@@ -30,6 +30,8 @@ def from_frame(
     *,
     client_column: str | None = None,
     label_column: str | None = None,
+    label_columns: Sequence[str] | None = None,
+    task: str = "classification",
     feature_columns: Sequence[str] | None = None,
     partition: str | None = None,
     num_clients: int | None = None,
@@ -37,6 +39,7 @@ def from_frame(
     test_by_client: bool = False,
     validation_fraction: float = 0.0,
     scale_features: bool = True,
+    scale_targets: bool = True,
     decimal: str | None = None,
     infinite_as_missing: bool = False,
     seed: int = 0,
@@ -50,54 +53,57 @@ def from_frame(
         validation_fraction,
         scale_features,
         seed,
+        scale_targets=bool(scale_targets),
     )
-    table = Table.of_frame(frame)
-    columns = client_column, label_column, feature_columns
-    return deal(pool_table(table, *columns, decimal, infinite_as_missing), options)
+    pool = pool_table(
+        Table.of_frame(frame),
+        client_column=client_column,
+        label_column=label_column,
+        label_columns=column_roles.as_names(label_columns),
+        task=checked_task(task),
+        feature_columns=feature_columns,
+        decimal=decimal,
+        infinite_as_missing=infinite_as_missing,
+    )
+    return deal(pool, options)
 
 
 def pool_table(
     table: Table,
+    *,
     client_column: str | None,
     label_column: str | None,
+    label_columns: Sequence[str] | None,
+    task: str | None,
     feature_columns: Sequence[str] | None,
     decimal: str | None,
     infinite_as_missing: bool,
 ) -> Pool:
     numeric.check_decimal(decimal)
     client = column_roles.find_client_column(table, client_column)
-    label = column_roles.find_or_default(
-        table, "label_column", label_column, "label", "class", "target", "y"
-    )
-    if label is None or label == client:
-        others = [name for name in table.columns if name != client]
-        raise ValueError(f"{table.origin}: set label_column to one of {listed(others, 30)}.")
-    has_text_labels = _has_text_labels(table, label)
-    # Among words, "NA" and "None" may well be classes.
-    is_unlabelled = table.is_blank(label) if has_text_labels else numeric.is_missing(table, label)
-    table = table.without(is_unlabelled, f"without a label in {label!r}")
+    labels = label_cells.find_columns(table, client, label_column, label_columns, task)
+    table, has_text_labels = label_cells.labelled_rows(table, labels, task)
     if client is not None:
         table = table.without(table.is_blank(client), f"without a client in {client!r}")
 
-    notes = table.all_notes()
-    labels = table.cells(label).by_row()
-    if not has_text_labels:
-        labels = numeric.read_numbers(table, [label], decimal)[:, 0]
-    y, class_names = encode_labels(labels, lambda row: table.where(row, label), notes)
-    warn_of_measurements(f"{table.origin}: the label column {label!r}", y, class_names, notes)
+    notes, class_names = table.all_notes(), None
+    if task:
+        y = label_cells.targets(table, labels, task, decimal)
+    else:
+        y, class_names = label_cells.classes(table, labels[0], has_text_labels, decimal, notes)
 
     owners = np.zeros(len(table), np.int64)
     client_names: tuple[str, ...] = ()
     if client is not None:
         owners, client_names = number_names(table.cells(client).by_row())
         notes += lookalike_notes("clients", client_names)
-    split, is_test = _read_split(table, [client, label])
+    split, is_test = _read_split(table, [client, *labels])
 
     def read_numbers(names: list[str]) -> dict[str, np.ndarray]:
         numbers = numeric.read_numbers(table, names, decimal, bool(infinite_as_missing))
         return dict(zip(names, numbers.T, strict=True))
 
-    taken = [client, label, split]
+    taken = [client, *labels, split]
     chosen = column_roles.as_names(feature_columns)
     if chosen is None:
         groups = list(Groups.by_owner(np.arange(len(table)), owners, owners.max() + 1).values())
@@ -108,7 +114,9 @@ def pool_table(
 
     settings = {
         "client_column": client,
-        "label_column": label,
+        "label_column": None if label_columns else labels[0],
+        "label_columns": tuple(labels) if label_columns else None,
+        "task": task,
         "feature_columns": tuple(columns),
         "decimal": decimal,
         "infinite_as_missing": bool(infinite_as_missing) or None,
@@ -122,17 +130,9 @@ def pool_table(
         client_names=client_names,
         is_test=is_test,
         feature_names=feature_names,
+        target_names=tuple(labels) if task else None,
         notes=notes,
         settings={option: value for option, value in settings.items() if value is not None},
-    )
-
-
-def _has_text_labels(table: Table, label: str) -> bool:
-    """Among numbers, a word that repeats is a class, as in 0-9 and A-F. A lone one is a slip."""
-    codes, texts = table.cells(label)
-    counts = np.bincount(codes[~numeric.is_missing(table, label)], minlength=len(texts))
-    return numeric.column_kind(table, label) == "text" or any(
-        count > 1 and not numeric.is_number(text) for text, count in zip(texts, counts, strict=True)
     )
 
 

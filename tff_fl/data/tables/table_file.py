@@ -26,9 +26,9 @@ _MOST_SHARED = 100_000
 _NumberedRow = tuple[int, list[str]]
 
 
-def read_table(path: Path, expected: Sequence[str] = ()) -> Table:
+def read_table(path: Path, expected: Sequence[str] = (), encoding: str | None = None) -> Table:
     """`expected` are column names that the caller knows. They tell the header from titles."""
-    text = files.read_text(path)
+    text = files.read_text(path, encoding=encoding)
     hint = re.match(r'"?sep=(.)"?\s', text)  # Excel's own way to name the separator.
     separator = hint[1] if hint else max(_SEPARATORS, key=lambda mark: _evenness(text, mark))
     rows = _rows(path, text, separator)

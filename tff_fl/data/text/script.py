@@ -5,7 +5,7 @@ import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
-from tff_fl.data.files import read_text
+from tff_fl.data.files import NAME_THE_ENCODING, read_text
 
 MAX_BYTES = 2**27
 _HEADING = re.compile(r"(?=[^:]*\w)([^:]{1,60}?) ?: ?(.*)")
@@ -26,12 +26,14 @@ class _Line(NamedTuple):
     rest: str
 
 
-def read_script(path: Path, notes: list[str]) -> list[Speech]:
+def read_script(path: Path, notes: list[str], encoding: str) -> list[Speech]:
     """The speeches that have any words, in order."""
     # Words take far more memory than the cells of a table, so the limit is lower.
-    text = _regular(read_text(path, MAX_BYTES))
+    text = _regular(read_text(path, MAX_BYTES, encoding))
     if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text; save the file as UTF-8.")
+        raise ValueError(
+            f"{path} is not {encoding} text; save the file as UTF-8, or {NAME_THE_ENCODING}."
+        )
     separators = {
         ord(character): " "
         for character in set(text) - {"'"}

@@ -17,6 +17,7 @@ from tff_fl.data.clients.federated_data import FederatedData, with_source
 from tff_fl.data.clients.groups import Groups
 from tff_fl.data.clients.names import lookalike_notes, number_names
 from tff_fl.data.clients.population import Population
+from tff_fl.data.files import UTF_8
 from tff_fl.data.text.script import Speech, read_script
 
 # No word can be spelt like these. Their places are those that Keras's `TextVectorization` gives.
@@ -42,26 +43,31 @@ def load_speeches(
     context: int = 3,
     output_words: int = 1000,
     min_count: int = 2,
+    encoding: str | None = None,
     seed: int = 0,
 ) -> SpeechData:
     """Reads a text file in which a line such as `ROMEO:` heads each speech.
 
     Args:
-      path: UTF-8 text of up to 128 MiB, gzipped or not.
+      path: Text of up to 128 MiB, gzipped or not.
       context: How many earlier words of the speech an example holds.
       output_words: How many of the commonest words have a class of their own.
       min_count: How often a word must occur in the training speeches to have a token.
+      encoding: That of the file, such as "cp1252". By default UTF-8.
       seed: Picks the fifth of each speaker's speeches that is held out for testing.
     """
     sizes = {"context": context, "output_words": output_words, "min_count": min_count}
-    settings = {name: whole_number(name, size, minimum=1) for name, size in sizes.items()}
+    settings: dict[str, int | str] = {
+        name: whole_number(name, size, minimum=1) for name, size in sizes.items()
+    }
+    settings |= {"encoding": encoding} if encoding else {}
     if context > _MOST_CONTEXT:
         raise ValueError(f"context is {context}; use at most {_MOST_CONTEXT} words.")
     path = Path(path).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file; give a text file of speeches.")
     notes: list[str] = []
-    speeches = read_script(path, notes)
+    speeches = read_script(path, notes, encoding or UTF_8)
     speakers, names = number_names([speech.speaker for speech in speeches])
     notes += lookalike_notes("speakers", names)
     held_out = partitions.hold_out_fifth(speakers, seed)

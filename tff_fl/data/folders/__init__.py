@@ -1,0 +1,1 @@
+"""Folders with a file for each client, or with image files by class."""

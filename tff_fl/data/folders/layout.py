@@ -1,0 +1,119 @@
+"""Finds a folder's data files, and what their paths say: the split, and any further names."""
+
+import collections
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tff_fl.data import files
+from tff_fl.data.checks import listed
+from tff_fl.data.images.npz import VALIDATION_NOTE
+from tff_fl.data.tables.table import tidy
+
+TABLES, ARCHIVES = (".csv", ".tsv"), (".npz",)
+IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+OWN_READER = "read them yourself and call tff_fl.data.from_arrays or from_frame"
+_DEEPEST = 3  # A split, a client and a class.
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["test", "testing"], "test"),
+    **dict.fromkeys(["val", "valid", "validation"], "validation"),
+}
+_ANY_SPLIT = "|".join(_SPLITS)
+_BESIDE_A_SPLIT = re.compile(
+    rf"(?:(?P<before>{_ANY_SPLIT})[-_. ])?(?P<name>.+?)(?:[-_. ](?P<after>{_ANY_SPLIT}))?", re.I
+)
+
+
+class Entry(NamedTuple):
+    path: Path
+    names: tuple[str, ...]  # Of its folders, and its own unless it is an image, less the split's.
+    split: str | None
+
+
+class Layout(NamedTuple):
+    folder: Path
+    suffixes: tuple[str, ...]
+    entries: list[Entry]  # All have as many names, and either all or none have a split.
+    notes: list[str]
+
+    @property
+    def is_test(self) -> list[bool] | None:
+        return [each.split == "test" for each in self.entries] if self.entries[0].split else None
+
+    def shown(self, entry: Entry) -> str:
+        return str(entry.path.relative_to(self.folder))
+
+
+def files_under(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
+    yield from files.files_in(folder)
+    for inner in sorted(folder.iterdir()) if depth else ():
+        if inner.is_dir() and not inner.name.startswith((".", "__MACOSX")):
+            yield from files_under(inner, depth - 1)
+
+
+def has_data_files(folder: Path) -> bool:
+    return any(_suffix(path) in (*TABLES, *ARCHIVES, *IMAGES) for path in files_under(folder))
+
+
+def are_splits(names: Sequence[str]) -> bool:
+    splits = {_SPLITS.get(name.lower()) for name in set(names)}
+    return "train" in splits and None not in splits
+
+
+def contents(paths: Sequence[Path]) -> str:
+    """Such as "12 .wav files, 1 .json file"."""
+    counts = collections.Counter(map(_suffix, paths)).most_common(5)
+    kinds = (f"{n} {suffix or 'other'} file{'s' * (n > 1)}" for suffix, n in counts)
+    return ", ".join(kinds) or "no files"
+
+
+def find_layout(folder: Path, paths: Sequence[Path]) -> Layout | None:
+    """Of the commonest kind of file that can be read. `paths` are from `files_under`."""
+    by_kind = {
+        kind: [p for p in paths if _suffix(p) in kind] for kind in (TABLES, ARCHIVES, IMAGES)
+    }
+    kind = max(by_kind, key=lambda each: len(by_kind[each]))
+    if not by_kind[kind]:
+        return None
+    others = [path for path in paths if _suffix(path) not in kind]
+    notes = [f"In {folder}, these are not read: {contents(others)}."] if others else []
+    entries = [_entry(folder, path, kind != IMAGES) for path in by_kind[kind]]
+    layout = Layout(folder, kind, entries, notes)
+    for entry in entries:
+        if (len(entry.names), not entry.split) != (len(entries[0].names), not entries[0].split):
+            pair = listed(map(layout.shown, (entries[0], entry)))
+            raise ValueError(
+                f"{folder} holds {pair}, whose paths are not laid out alike; move the stray one, "
+                f"or {OWN_READER}."
+            )
+    return layout._replace(entries=_without_validation(entries, notes))
+
+
+def _entry(folder: Path, path: Path, is_named: bool) -> Entry:
+    parts = list(path.relative_to(folder).parent.parts)
+    if is_named:
+        stem = _BESIDE_A_SPLIT.fullmatch(files.plain_name(path).stem)
+        parts += filter(None, stem.groups()) if stem else ()
+    # A class may well be called "test" or "valid", so an image's own folder is never the split.
+    places = range(len(parts) - (not is_named))
+    at = next((at for at in places if parts[at].lower() in _SPLITS), None)
+    split = None if at is None else _SPLITS[parts.pop(at).lower()]
+    return Entry(path, tuple(map(tidy, parts)), split)
+
+
+def _without_validation(entries: list[Entry], notes: list[str]) -> list[Entry]:
+    splits = {entry.split for entry in entries}
+    if "validation" not in splits or "train" not in splits:
+        return entries
+    if "test" not in splits:
+        notes.append("There are no test files, so the validation files serve as the test set.")
+        return [e._replace(split="test") if e.split == "validation" else e for e in entries]
+    notes.append(VALIDATION_NOTE)
+    return [entry for entry in entries if entry.split != "validation"]
+
+
+def _suffix(path: Path) -> str:
+    suffix = files.plain_name(path).suffix.lower()
+    return suffix if suffix in TABLES else path.suffix.lower()

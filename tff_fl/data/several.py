@@ -1,0 +1,87 @@
+"""Checks and converts the several inputs, outputs and sample weights of `from_arrays`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tff_fl.data.clients.labels import encode_labels
+from tff_fl.data.clients.names import as_array
+from tff_fl.data.clients.parts import in_parts, is_parts, rows_of_parts
+from tff_fl.data.clients.pool import Pool
+from tff_fl.data.clients.targets import as_targets, checked_task
+
+
+def inputs(x: Any, has_tokens: bool) -> Any:
+    """Pixels stay bytes, whole numbers become int32 for embeddings, and the rest float32."""
+
+    def converted(key: Any, part: Any) -> np.ndarray:
+        array = _of_length(np.asarray(part), rows_of_parts(x), f"x[{key!r}]")
+        array = array[:, None] if array.ndim == 1 else array
+        own = Pool(f"x[{key!r}]", array, array)
+        own.check_finite(array, "an input")
+        if array.dtype == np.uint8 and array.ndim > 2 and not has_tokens:
+            return array
+        is_int32 = array.dtype.kind in "iu" and np.array_equal(array, array.astype(np.int32))
+        return array.astype(np.int32 if is_int32 else np.float32, copy=False)
+
+    return _mapped(converted, in_parts(x))
+
+
+def outputs(pool: Pool, y: Any, task: Any) -> tuple[Any, Any]:
+    """The labels and the class names, each shaped like `y`."""
+    parts = in_parts(y)
+    tasks = _mapped(lambda *_: task, parts) if isinstance(task, str) else _like(parts, task, "task")
+
+    def converted(key: Any, part: Any) -> tuple[np.ndarray, Any]:
+        def where(row: int) -> str:
+            return f"{pool.where(row)}, y[{key!r}]"
+
+        labels = _of_length(as_array(part), len(pool.x), f"y[{key!r}]")
+        if own := checked_task(tasks[key]):
+            return as_targets(labels, own, where).astype(np.float32), None
+        return encode_labels(labels, where, pool.notes)
+
+    both = _mapped(converted, parts)
+    return _mapped(lambda _, pair: pair[0], both), _mapped(lambda _, pair: pair[1], both)
+
+
+def weights(pool: Pool, sample_weight: Any, outputs: Any) -> Any:
+    def converted(key: Any, part: Any) -> np.ndarray:
+        name = "sample_weight" if key is None else f"sample_weight[{key!r}]"
+        array = _of_length(np.asarray(part, np.float32), len(pool.x), name)
+        if (is_bad := ~(np.isfinite(array) & (array >= 0))).any():
+            row = int(np.argwhere(is_bad)[0][0])
+            raise ValueError(f"{pool.where(row)}: {name} is negative or not finite; correct it.")
+        return array
+
+    if not is_parts(sample_weight, len(pool.x)):
+        return converted(None, sample_weight)
+    if outputs is None:
+        raise ValueError("y is one array, so sample_weight must be one too.")
+    return _mapped(converted, _like(outputs, sample_weight, "sample_weight"))
+
+
+def _like(y: Any, given: Any, name: str) -> Any:
+    parts = in_parts(given)
+    if _keys(parts) != _keys(y):
+        raise ValueError(f"{name} has the parts {_keys(parts)}; give it those of y, {_keys(y)}.")
+    return parts
+
+
+def _keys(parts: Any) -> list[Any]:
+    return list(parts if isinstance(parts, Mapping) else range(len(parts)))
+
+
+def _mapped(function: Callable[[Any, Any], Any], parts: Any) -> Any:
+    results = {key: function(key, parts[key]) for key in _keys(parts)}
+    return results if isinstance(parts, Mapping) else tuple(results.values())
+
+
+def _of_length(array: np.ndarray, examples: int | None, name: str) -> np.ndarray:
+    if array.shape[:1] != (examples,):
+        raise ValueError(
+            f"There are {examples} examples, and {name} has shape {array.shape}; give it a row "
+            "for each example."
+        )
+    return array
