@@ -35,7 +35,7 @@ OWN_REQUIREMENTS = [
     "psutil>=5.9",
     "scikit-learn>=1.3",
 ]
-BINARIES = ["emnist", "timeseries", "text", "convert", "sweep", "report", "benchmark"]
+BINARIES = ["emnist", "timeseries", "text", "convert", "sweep", "report", "evaluate", "benchmark"]
 
 setup(
     name="tff-fl",
@@ -48,7 +48,7 @@ setup(
     packages=[
         *find_packages(include=["tff_fl", "tff_fl.*"]),
         "tff_fl.experiments",
-        *(f"tff_fl.experiments.{name}" for name in find_packages("experiments")),
+        *(f"tff_fl.experiments.{name}" for name in find_packages("experiments", ["publish"])),
     ],
     package_dir={"tff_fl": "tff_fl", "tff_fl.experiments": "experiments"},
     package_data={

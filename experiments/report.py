@@ -1,4 +1,4 @@
-"""Compares runs in a Markdown table, and plots them against rounds, bytes and simulated time.
+"""Compares runs in tables and figures: by rounds, bytes and simulated time, and tier by tier.
 
 Give it the output folders of runs or of sweeps. Runs that differ only in their seed share a row,
 with their mean and standard deviation. A baseline's run gets the paper's figure beside it.
@@ -6,28 +6,28 @@ with their mean and standard deviation. A baseline's run gets the paper's figure
 Examples:
   tff-fl-report runs/submodel runs/fed_avg
   tff-fl-report runs/sweep --target=0.9 --output_dir=runs/report
+  tff-fl-report runs/a runs/b --label=Ours --label=FedAvg --output_dir=runs/report
 """
 
 import dataclasses
+import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from tff_fl import durable
+from tff_fl.csv_files import write_table
 
 from .cli.command import run_command
 from .cli.options import Flag, Options
+from .reports import plots
 from .reports.baseline import baseline_of
-from .reports.comparison import (
-    Experiment,
-    as_code,
-    draw,
-    group_by_seed,
-    markdown_table,
-    shown_costs,
-)
+from .reports.by_tier import ByTier
+from .reports.comparison import Experiment, folders_of, group_by_seed
 from .reports.direction import MODE, is_accuracy
 from .reports.recorded import Run, default_metric, find_runs
+from .reports.rows import as_numbers, cost_cells, plain_rows, tier_cells
+from .reports.tables import Verbatim, latex_table, markdown_table
 
 _MEASURE = [
     Flag("metric", str, None, "A column of metrics.csv. By default test_accuracy, or test_loss."),
@@ -38,7 +38,8 @@ _MEASURE = [
 GROUPS = {
     "Report": [
         *_MEASURE,
-        Flag("output_dir", str, None, "For report.md and report.png. Without it, only prints."),
+        Flag("label", "repeated", None, "A name of your own. Give one for each row, in order."),
+        Flag("output_dir", str, None, "For the tables and figures. Without it, only prints."),
     ]
 }
 
@@ -53,7 +54,7 @@ def report(options: Options) -> None:
     if "mode" in asked and "target" not in asked:
         raise ValueError("--mode has no effect here: it needs --target.")
 
-    experiments, rows = [], []
+    experiments, papers = [], []
     for label, group in group_by_seed(runs):
         experiment, published = Experiment(label, group, metric), ""
         # The paper's figure says nothing about another metric.
@@ -61,16 +62,59 @@ def report(options: Options) -> None:
             experiment = Experiment.as_published(baseline, group)
             published = _published(baseline.facts, baseline.total_rounds)
         experiments.append(dataclasses.replace(experiment, **asked))
-        rows.append(_row(experiments[-1], asked.get("metric", metric)) | {"Paper": published})
-    table = markdown_table(rows)
-    print(table)
-
+        papers.append(published)
+    experiments = _labelled(experiments, options.take("label"))
+    tiers = ByTier(experiments)
+    rows = [
+        _row(experiment, asked.get("metric", metric), tiers) | {"Paper": published}
+        for experiment, published in zip(experiments, papers, strict=True)
+    ]
+    rows += plain_rows(tiers, "Run")
+    print(markdown_table(rows))
     if output_dir := options.take("output_dir"):
-        folder = Path(output_dir).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        draw(folder / "report.png", experiments)
-        durable.write_text(folder / "report.md", f"{table}\n\n![The runs' curves](report.png)\n")
+        _write(folder := Path(output_dir).expanduser(), experiments, rows)
         print(f"\nThe report is in {folder}.")
+
+
+def _labelled(experiments: Sequence[Experiment], labels: Sequence[str] | None) -> list[Experiment]:
+    """A figure tells curves apart by their labels, so no two are equal."""
+    if labels is None:
+        known = [each.label for each in experiments]
+        labels = [
+            each.label if known.count(each.label) == 1 else folders_of(each.runs)
+            for each in experiments
+        ]
+    elif len(set(filter(str.strip, labels))) != len(labels) or len(labels) != len(experiments):
+        raise ValueError(
+            f"Give {len(experiments)} different --label flags, for these rows in this order: "
+            f"{'; '.join(folders_of(each.runs) for each in experiments)}."
+        )
+    else:
+        for label, each in zip(labels, experiments, strict=True):
+            print(f"{label}: {folders_of(each.runs)}", file=sys.stderr)
+    pairs = zip(experiments, labels, strict=True)
+    return [dataclasses.replace(each, label=label) for each, label in pairs]
+
+
+def _write(folder: Path, experiments: Sequence[Experiment], rows: Sequence[dict[str, str]]) -> None:
+    def files(name: str) -> list[Path]:
+        return [folder / f"{name}.png", folder / f"{name}.pdf"]
+
+    folder.mkdir(parents=True, exist_ok=True)
+    panels = plots.panels_for(experiments)
+    plots.draw(files("report"), experiments, list(panels.values()))
+    if ByTier(experiments).names:
+        panels["tiers"] = plots.by_tier
+    for name in "rounds", "bytes", "time", "tiers":
+        if name in panels:
+            plots.draw(files(f"report_{name}"), experiments, [panels[name]])
+        else:  # Those of an earlier report would pass for this one's.
+            for file in files(f"report_{name}"):
+                file.unlink(missing_ok=True)
+    text = f"{markdown_table(rows)}\n\n![The runs' curves](report.png)\n"
+    durable.write_text(folder / "report.md", text)
+    durable.write_text(folder / "report.tex", latex_table(rows) + "\n")
+    write_table(folder / "report.csv", as_numbers(experiments))
 
 
 def _evaluated(runs: Sequence[Run]) -> list[Run]:
@@ -91,17 +135,18 @@ def _published(facts: dict[str, str], rounds: int) -> str:
     return f"{facts['Published']} after {rounds:,} rounds, on {data}"
 
 
-def _row(experiment: Experiment, heading: str) -> dict[str, str]:
-    other_metric = f" ({as_code(experiment.metric)})" if experiment.metric != heading else ""
+def _row(experiment: Experiment, heading: str, tiers: ByTier) -> dict[str, str]:
+    is_other = experiment.metric != heading  # A baseline may have that of personal models.
     return {
-        "Run": as_code(experiment.label),
+        "Run": Verbatim(experiment.label),
         "Seeds": str(len(experiment.runs)),
         "Rounds": experiment.length(),
-        as_code(heading): experiment.result() + other_metric,
+        Verbatim(heading): experiment.result() + " (personal models)" * is_other,
+        **tier_cells(tiers, experiment),
         "Rounds to target": experiment.time_to_target(),
         "Simulated time": experiment.simulated_time(),
         "Simulated time to target": experiment.simulated_time_to_target(),
-        **shown_costs(experiment.costs()),
+        **cost_cells(experiment.costs()),
     }
 
 

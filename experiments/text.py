@@ -203,22 +203,21 @@ def _report(folder: Path, results: Mapping[str, "Result"], data: "SpeechData", c
 
 
 def _draw(path: Path, results: Mapping[str, "Result"], baseline: float) -> None:
-    from matplotlib.figure import Figure
+    from tff_fl import figures
 
-    figure = Figure(figsize=(6.5, 4), layout="constrained")
-    axes = figure.add_subplot(xlabel="MB sent so far, down and up", ylabel="test accuracy")
-    for name, result in results.items():
-        sent = np.cumsum(
-            [row.get("bytes_down", 0) + row.get("bytes_up", 0) for row in result.metrics]
-        )
-        evaluated = [at for at, row in enumerate(result.metrics) if "test_accuracy" in row]
-        accuracies = [result.metrics[at]["test_accuracy"] for at in evaluated]
-        axes.plot(sent[evaluated] / 1e6, accuracies, marker=".", label=name)
-    axes.axhline(baseline, color="grey", linestyle="--", label="commonest_word")
-    axes.grid(alpha=0.3)
-    axes.legend()
-    with durable.replacing(path) as draft:
-        figure.savefig(draft, dpi=110)
+    with figures.drawing([path]) as figure:
+        (axes,), lines = figure.axes, []
+        for number, result in enumerate(results.values()):
+            rows = result.metrics
+            sent = np.cumsum([row.get("bytes_down", 0) + row.get("bytes_up", 0) for row in rows])
+            evaluated = [at for at, row in enumerate(rows) if "test_accuracy" in row]
+            style = figures.curve_style(number, len(results), len(evaluated))
+            accuracies = [rows[at]["test_accuracy"] for at in evaluated]
+            lines += axes.plot(sent[evaluated], accuracies, **style)
+        figures.measure_along_x(axes, "Bytes down and up, over all clients", "B")
+        lines.append(axes.axhline(baseline, color="grey", linewidth=0.8))
+        figures.name_y(axes, "test_accuracy")
+        figures.add_legend(figure, lines, [*results, "commonest_word"])
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

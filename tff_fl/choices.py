@@ -1,6 +1,7 @@
 """The names that arguments may take. They are here so that flags know them without TensorFlow."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 AVERAGES = ("holders", "cohort")
@@ -25,3 +26,10 @@ def is_built_in_data(source: object) -> bool:
 def snake_case(name: str) -> str:
     """What a class is called in specs, grids and metrics."""
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+
+
+def keep_name(keep: object) -> str:
+    """What a tier is called in columns and files."""
+    if isinstance(keep, Mapping):
+        return re.sub(r"[^\w.]", "_", "_".join(f"{layer}_{size}" for layer, size in keep.items()))
+    return str(keep)

@@ -56,6 +56,21 @@ def load_model(path: Path) -> Any:
     return _unwrapped(model) if model.name == _WRAPPER else model
 
 
+def load_saved(path: Path, classes: dict[str, type], safe_mode: bool) -> Any:
+    """A run's model, with its data's scaling around it."""
+    import tensorflow as tf
+
+    if not zipfile.is_zipfile(path):  # Keras would read it with its old loader.
+        raise ValueError(f"{path} is damaged. Delete it, and the run's command writes it anew.")
+    try:
+        return tf.keras.models.load_model(path, classes, compile=False, safe_mode=safe_mode)
+    except _UNREADABLE as error:
+        raise ValueError(
+            f"{path} cannot be loaded. For Lambda layers, pass --nosafe_mode. Custom layers must "
+            f"be in the module of the run's --model. Keras said: {_reason(error)}"
+        ) from error
+
+
 def weights_in(path: Path, model: Any) -> list[Any]:
     """Loads them into `model`, and lists them. Nothing that the file describes is built."""
     import tensorflow as tf

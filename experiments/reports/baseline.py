@@ -23,7 +23,6 @@ class Baseline:
     Data: MNIST, FEMNIST or CIFAR-10.
     Published: The paper's figure, and how we know it: `87 rounds (second hand)`, `74.93% (read)`.
     Published on: The paper's data, if that is not TFF's EMNIST.
-    Goal: How near ours should come: `within 1.5 times`, `within 2 points`.
     Target: The accuracy to which rounds are counted.
     Last rounds: The rounds over which the accuracy is averaged.
     Table: Where the results page lists it, if not under the first word of its name.
@@ -80,7 +79,9 @@ def all_baselines() -> list[Baseline]:
 
 def _flag_files() -> list[Path]:
     def numbers_in_order(path: Path) -> list[str]:
-        return [part.zfill(9) for part in re.split(r"(\d+)", path.stem)]
+        return [
+            part.zfill(9) if part.isdecimal() else part for part in re.split(r"(\d+)", path.stem)
+        ]
 
     return sorted(BASELINES.glob("*.flags"), key=numbers_in_order)
 

@@ -3,20 +3,24 @@ import shutil
 
 import numpy as np
 import pytest
+from experiments.page import ROOT, page
 
 import tff_fl
-from experiments import emnist, publish
+from experiments import emnist
 from experiments.cli.algorithm_flags import Algorithm
 from experiments.cli.builders import ALGORITHMS, read_builder
 from experiments.cli.options import Options
+from experiments.publish.collecting import collect
+from experiments.publish.outcome import Outcome
 from experiments.reports.baseline import all_baselines
+from experiments.reports.by_tier import ByTier
 from experiments.reports.recorded import BYTES, read_run
 from experiments.tasks.classifier import classifier_fn
 from experiments.tasks.measures import Measures
 from experiments.tasks.shrinking import read_shrinking
 from tests.experiments.written_runs import flags_of, read_csv, write_run
 
-RESULTS, DOCS = publish.ROOT / "experiments" / "results", publish.ROOT / "docs"
+RESULTS, DOCS = ROOT / "experiments" / "results", ROOT / "docs"
 BASELINES = {baseline.name: baseline for baseline in all_baselines()}
 COHORT = 3
 # At 62 classes, from the papers.
@@ -138,7 +142,7 @@ def test_the_binarys_run_differs_from_the_baseline_only_as_asked(name, small_dat
 def test_a_baseline_says_what_it_is_and_how_far_it_was_run(name):
     baseline = BASELINES[name]
     assert baseline.path.read_text().startswith("# ")
-    assert baseline.facts["Status"] == publish.Outcome(baseline, RESULTS).status()
+    assert baseline.facts["Status"] == Outcome(baseline, RESULTS).status()
     if published := baseline.facts.get("Published"):
         unit = " rounds" if "Target" in baseline.facts else "%"
         assert re.fullmatch(rf"[\d.]+{unit} \((read|second hand)\)", published)
@@ -168,7 +172,7 @@ def test_blocks_and_their_rival_had_the_same_budget(units):
 
 def test_the_results_page_is_current():
     text = (DOCS / "results.md").read_text("utf-8")
-    assert text == publish.page(RESULTS), "Run: python -m experiments.publish"
+    assert text == page(RESULTS), "Run: python -m experiments.publish"
     assert all((DOCS / figure).exists() for figure in re.findall(r"\((figures/.*?)\)", text))
 
 
@@ -177,33 +181,27 @@ def collected(tmp_path, name, accuracies, every, **changes):
     flags = flags_of(name) | {"data": "/home/data"} | changes
     run = write_run(tmp_path / "run", accuracies, flags=flags, every=every, examples=examples)
     try:
-        publish.collect(run, tmp_path / "results")
+        collect(run, tmp_path / "results")
     finally:
         shutil.rmtree(run)
-    return publish.Outcome(BASELINES[name], tmp_path / "results")
+    return Outcome(BASELINES[name], tmp_path / "results")
 
 
 @pytest.mark.parametrize(
-    ("name", "accuracies", "every", "verdict", "status"),
+    ("name", "accuracies", "every", "status"),
     [
-        ("select_2nn_200", [0.5, 0.73], 1000, "met", "run to its end"),
-        ("select_2nn_200", [0.5, 0.729], 1000, "**missed**", "run to its end"),
-        ("select_2nn_200", [0.5, 0.77], 1000, "**no, ours is better**", "run to its end"),
-        ("select_2nn_200", [0.75], 1000, "open", "not run to its end; stopped after 1,000 of"),
-        ("mcmahan_2nn_iid", [0.9, 0.97], 65, "met", "not run to its end; stopped past its target"),
-        ("mcmahan_2nn_iid", [0.9, 0.97], 66, "**missed**", "not run to its end"),
-        ("mcmahan_2nn_iid", [0.97], 57, "**no, ours is better**", "not run to its end"),
-        ("mcmahan_2nn_iid", [0.9, 0.96], 105, "**missed**", "run to its end"),
+        ("select_2nn_200", [0.5, 0.73], 1000, "run to its end"),
+        ("select_2nn_200", [0.75], 1000, "not run to its end; stopped after 1,000 of"),
+        ("mcmahan_2nn_iid", [0.9, 0.97], 65, "not run to its end; stopped past its target"),
+        ("mcmahan_2nn_iid", [0.9, 0.96], 105, "run to its end"),
     ],
 )
-def test_a_collected_run_is_judged_by_its_goal(name, accuracies, every, verdict, status, tmp_path):
-    outcome = collected(tmp_path, name, accuracies, every)
-    assert outcome.row()["Goal"].endswith(f": {verdict}")
-    assert outcome.status().startswith(status)
+def test_a_collected_run_says_how_far_it_got(name, accuracies, every, status, tmp_path):
+    assert collected(tmp_path, name, accuracies, every).status().startswith(status)
 
 
 def test_collecting_keeps_the_bytes_and_drops_paths_and_seconds(tmp_path):
-    row = collected(tmp_path, "select_2nn_50", [0.25, 0.5], every=1000).row()
+    row = collected(tmp_path, "select_2nn_50", [0.25, 0.5], every=1000).row(ByTier([]))
     assert (row["Accuracy"], row["Bytes down"], row["Bytes up"]) == ("50.00%", "2.0 MB", "1.0 MB")
     stored = "".join(path.read_text() for path in tmp_path.glob("results/*/*/*"))
     assert "/" not in stored and "seconds" not in stored
@@ -213,8 +211,8 @@ def test_a_variant_is_collected_into_a_column_of_its_own(tmp_path):
     baseline = BASELINES["robust_krum"]
     for at, each in enumerate([baseline, *baseline.variants[:2]], 1):
         run = write_run(tmp_path / f"{at}", [at / 10], flags=each.flags, every=60, examples=60_000)
-        publish.collect(run, tmp_path / "results")
-    row = publish.Outcome(baseline, tmp_path / "results").row()
+        collect(run, tmp_path / "results")
+    row = Outcome(baseline, tmp_path / "results").row(ByTier([]))
     columns = ["Accuracy", "With flipped labels", "With flipped signs", "With forged means"]
     assert [row[name] for name in columns] == ["10.00%", "20.00%", "30.00%", "not run"]
 
@@ -222,23 +220,17 @@ def test_a_variant_is_collected_into_a_column_of_its_own(tmp_path):
     run = write_run(tmp_path / "lost", [], flags=flags, total=60, examples=60_000)
     header = "round,train_examples,test_loss,bytes_down,bytes_up"
     (run / "metrics.csv").write_text(f"{header}\n1,50,,8,8\n2,0,,8,8\n")
-    publish.collect(run, tmp_path / "results")
-    row = publish.Outcome(baseline, tmp_path / "results").row()
+    collect(run, tmp_path / "results")
+    row = Outcome(baseline, tmp_path / "results").row(ByTier([]))
     assert row["With flipped signs"] == "1 of 2 seeds diverged; the rest 30.00%"
 
 
-@pytest.mark.slow
-def test_the_plain_runs_of_all_tiers_are_added_up(tmp_path):
-    results = tmp_path / "results"
-    shutil.copytree(RESULTS, results, ignore=shutil.ignore_patterns("cifar_*"))
-    for width, examples in (8, 50_000), (16, 21_000), (32, 6_000):
-        flags = flags_of(f"cifar_plain_{width}")
-        run = write_run(tmp_path / f"{width}", [0.5], flags=flags, every=250, examples=examples)
-        publish.collect(run, results)
-    assert re.search(r"The plain runs together [| ]+ 750.0 kB \| 375.0 kB", publish.page(results))
+def test_a_plain_baseline_must_have_its_tiers_share_of_the_data(tmp_path):
+    flags = flags_of("cifar_plain_32")
+    collect(write_run(tmp_path / "few", [0.5], flags=flags, every=250, examples=6_000), tmp_path)
     run = write_run(tmp_path / "all", [0.5], flags=flags, every=250, examples=50_000)
     with pytest.raises(ValueError, match="is not the run of a baseline"):
-        publish.collect(run, results)
+        collect(run, tmp_path)
 
 
 def test_collecting_refuses_another_recipe_and_keeps_the_longer_run(tmp_path):

@@ -35,7 +35,7 @@ def test_a_report_gives_the_time_to_the_target_and_plots_against_it(tmp_path, ca
     timed, plain = table_in(capsys.readouterr().out)
     assert timed["Simulated time to target"] == "20 ± 14.1 s"
     assert (timed["Simulated time"], plain["Simulated time"]) == ("70 ± 0 s", "")
-    assert imread(tmp_path / "report.png").shape[1] == 3 * 450
+    assert imread(tmp_path / "report.png").shape[1] == 3 * 495
 
 
 @pytest.mark.slow

@@ -11,7 +11,8 @@ import tff_fl
 from experiments import report
 from tests.algorithms import problems
 from tests.experiments.binaries import ROOT, refusal
-from tests.experiments.written_runs import flags_of, table_in, write_run
+from tests.experiments.written_runs import flags_of, read_csv, table_in, write_run
+from tff_fl import figures
 
 ACCURACY = "`test_accuracy`"
 
@@ -59,16 +60,16 @@ def test_last_rounds_average_and_a_loss_counts_downwards(rows, two_rates):
 
 
 def test_the_plots_show_the_mean_against_rounds_and_bytes(rows, two_rates, tmp_path, monkeypatch):
-    figures, save = [], matplotlib.figure.Figure.savefig
+    drawn, save = [], matplotlib.figure.Figure.savefig
     monkeypatch.setattr(
         matplotlib.figure.Figure,
         "savefig",
-        lambda f, *a, **k: (figures.append(f), save(f, *a, **k)),
+        lambda f, *a, **k: (drawn.append(f), save(f, *a, **k)),
     )
     printed = rows(two_rates, f"--output_dir={tmp_path}/out")
     assert table_in((tmp_path / "out/report.md").read_text()) == printed
     assert (tmp_path / "out/report.png").read_bytes().startswith(b"\x89PNG")
-    by_round, by_bytes = (axes.lines[0].get_xydata() for axes in figures[0].axes)
+    by_round, by_bytes = (axes.lines[0].get_xydata() for axes in drawn[0].axes)
     np.testing.assert_allclose(by_round, [[2, 0.4], [4, 0.8], [6, 0.85]])
     np.testing.assert_allclose(by_bytes, [[3000, 0.4], [6000, 0.8], [9000, 0.85]])
 
@@ -262,3 +263,57 @@ def test_it_does_not_start_tensorflow(two_rates, tmp_path):
     command = [sys.executable, "-c", script, two_rates, f"--output_dir={tmp_path}/out"]
     printed = subprocess.check_output(command, cwd=ROOT, text=True)
     assert "'matplotlib'" in printed and "'tensorflow'" not in printed
+
+
+def tiered_and_plain(folder):
+    common = {"model": "2nn"}
+    tiers = write_run(folder / "a", [0.8], flags=common | {"keep": "0.5"}) / "metrics.csv"
+    header, row = tiers.read_text().split()
+    tiers.write_text(f"{header},test_accuracy_keep_1.0,test_accuracy_keep_0.5\n{row},0.8,0.7\n")
+    write_run(folder / "b", [0.65], flags=common | {"shrink_model": ".50"})
+    write_run(folder / "c", [0.85], flags=common)
+    write_run(folder / "d", [0.99], flags={"model": "cnn"})
+    return folder
+
+
+def test_each_tier_has_a_column_in_which_its_plain_model_stands(rows, tmp_path):
+    found = rows(tiered_and_plain(tmp_path / "runs"), f"--output_dir={tmp_path}")
+    assert [(row["`keep=0.5`"], row["`keep=1.0`"], row["Bytes up"]) for row in found] == [
+        ("70.00%", "80.00%", "500.0 B"),
+        ("65.00%", "", "500.0 B"),
+        ("", "85.00%", "500.0 B"),
+        ("", "", "500.0 B"),
+        ("65.00%", "85.00%", "1.0 kB"),
+    ]
+    numbers = read_csv(tmp_path / "report.csv")
+    assert [row["keep_0.5"] for row in numbers] == ["0.7", "0.65", "", "", "0.65"]
+    for name in "report", "report_rounds", "report_bytes", "report_tiers":
+        assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+        assert b"/Type3" not in (tmp_path / f"{name}.pdf").read_bytes()
+
+
+def test_labels_stay_text_in_every_table(rows, two_rates, tmp_path, capsys):
+    labels = ["=1+1", r"[a] 5% & $\bad_{|"]
+    found = rows(two_rates, *(f"--label={x}" for x in labels), f"--output_dir={tmp_path}")
+    assert [row["Run"] for row in found] == ["`=1+1`", r"`[a] 5% & $\bad_{\|`"]
+    assert [row["run"] for row in read_csv(tmp_path / "report.csv")] == [f"'{x}" for x in labels]
+    escaped = r"{[}a] 5\% \& \$\textbackslash{}bad\_\{\textbar{} & 1 &"
+    assert escaped in (tmp_path / "report.tex").read_text()
+    assert "Give 2 different --label" in refusal(report.main, capsys, [str(two_rates), "--label=a"])
+
+
+def test_equal_curves_differ_in_grey_and_every_tick_is_labelled(tmp_path):
+    with figures.drawing([tmp_path / "figure.png"], 2) as figure:
+        for number in range(8):
+            for axes, x in zip(figure.axes, ([1, 2], [3e6, 7e7]), strict=True):
+                axes.plot(x, [0, 1], **figures.curve_style(number, 8, 2))
+        figures.count_rounds(figure.axes[0])
+        figures.measure_along_x(figure.axes[1], "Bytes", "B")
+
+    def shown(axes):
+        low, high = axes.get_xlim()
+        ticks = axes.get_xticklabels(which="both")
+        return [tick.get_text() for tick in ticks if low <= tick.get_position()[0] <= high]
+
+    assert list(map(shown, figure.axes)) == [["1", "2"], ["3 MB", "10 MB", "30 MB"]]
+    assert len({line.get_marker() for line in figure.axes[0].lines}) == 8

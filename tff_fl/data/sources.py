@@ -33,7 +33,13 @@ _OF_TABLES = (
     "feature_columns",
     "decimal",
     "infinite_as_missing",
+    "task",
 )
+_OPTIONS: dict[tuple[str, ...], tuple[str, ...]] = {
+    layout.TABLES: (*_OF_TABLES, "encoding"),
+    layout.ARCHIVES: ("task",),
+    layout.IMAGES: ("image_size",),
+}
 
 
 def load(
@@ -143,7 +149,7 @@ def load(
 def reader_options(**given: Any) -> dict[str, Any]:
     """Those that decide what is read, with None for any but `only_digits` that is not given."""
     return (
-        dict.fromkeys([*_OF_TABLES, "task", "encoding", "image_size"])
+        dict.fromkeys([*_OF_TABLES, "encoding", "image_size"])
         | given
         | {name: as_names(given.get(name)) for name in ("label_columns", "feature_columns")}
         | {"only_digits": bool(given["only_digits"])}
@@ -168,7 +174,7 @@ def read(source: str | os.PathLike[str], options: dict[str, Any]) -> Pool:
     if _is_table(path):
         return _read_tables(path, None, options)
     if path.suffix.lower() == ".npz":
-        _refuse_all_but(path, options, "task")
+        _refuse_all_but(path, options, layout.ARCHIVES)
         return npz.read_npz(path, options["task"])
     if files.plain_name(path).suffix.lower() == ".json":
         _refuse_all_but(path, options)
@@ -177,6 +183,20 @@ def read(source: str | os.PathLike[str], options: dict[str, Any]) -> Pool:
         f"{path} is of no kind that can be read; give {_KINDS}, or read it yourself and call "
         "tff_fl.data.from_arrays or from_frame."
     )
+
+
+def usable(source: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Those of another source's options that can apply to this one."""
+    path = Path(source).expanduser()
+    if is_built_in_data(source) or not path.exists():
+        return {}
+    if path.is_dir():
+        is_whole = folder.is_converted(path) or _reader_of_whole_folder(path)
+        found = None if is_whole else layout.find_layout(path, list(layout.files_under(path)))
+        kind = found.suffixes if found else ()
+    else:
+        kind = layout.TABLES if _is_table(path) else (path.suffix.lower(),)
+    return {name: value for name, value in options.items() if name in _OPTIONS.get(kind, ())}
 
 
 def may_be_series_or_text(source: str | os.PathLike[str]) -> bool:
@@ -188,7 +208,8 @@ def _is_table(path: Path) -> bool:
     return files.plain_name(path).suffix.lower() in table_file.SUFFIXES and path.is_file()
 
 
-def _refuse_all_but(source: Any, options: dict[str, Any], *used: str) -> None:
+def _refuse_all_but(source: Any, options: dict[str, Any], kind: tuple[str, ...] = ()) -> None:
+    used = _OPTIONS.get(kind, ())
     others = {name: value for name, value in options.items() if name not in (*used, "only_digits")}
     refuse_given(
         f"{source}, which is no folder of images", image_size=others.pop("image_size", None)
@@ -211,10 +232,9 @@ def _read_folder(path: Path, options: dict[str, Any]) -> Pool:
         )
     if found.suffixes == layout.TABLES:
         return _read_tables(path, found, options)
+    _refuse_all_but(path, options, found.suffixes)
     if found.suffixes == layout.ARCHIVES:
-        _refuse_all_but(path, options, "task")
         return client_files.joined_archives(found, options["task"])
-    _refuse_all_but(path, options, "image_size")
     return image_files.read_images(found, options["image_size"])
 
 
@@ -232,7 +252,7 @@ def _reader_of_whole_folder(path: Path) -> Callable[[Path], Pool] | None:
 
 
 def _read_tables(path: Path, found: layout.Layout | None, options: dict[str, Any]) -> Pool:
-    _refuse_all_but(path, options, *_OF_TABLES, "task", "encoding")
+    _refuse_all_but(path, options, layout.TABLES)
     labels = options["label_columns"] or [options["label_column"] or "label"]
     named = [options["client_column"], *labels, *(options["feature_columns"] or ())]
     expected, encoding = [name for name in named if name is not None], options["encoding"]
@@ -241,6 +261,6 @@ def _read_tables(path: Path, found: layout.Layout | None, options: dict[str, Any
         table = client_files.joined_table(found, expected, client, encoding or files.UTF_8)
     else:
         table = table_file.read_table(path, expected, encoding or files.UTF_8)
-    pool = pool_table(table, **{name: options[name] for name in (*_OF_TABLES, "task")})
+    pool = pool_table(table, **{name: options[name] for name in _OF_TABLES})
     pool.settings |= {"encoding": encoding} if encoding else {}
     return pool

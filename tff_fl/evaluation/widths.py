@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tff_fl import private_api
+from tff_fl.choices import keep_name
 from tff_fl.data import Population
 from tff_fl.data.clients.population import only
 from tff_fl.evaluation.batch_norm import refreshed
@@ -25,7 +25,7 @@ _ROUNDS, _SELECTING_CLIENTS, _TIERED_CLIENTS = (1, 2, 3, 10, 100, 1000), 3, 500
 class Widths:
     def __init__(self, tiers: Tiers, rules: RuleChain) -> None:
         self._tiers, self._spec, self._rules = tiers, tiers.model_spec, rules
-        self._names = list(map(_name, tiers.keeps))
+        self._names = list(map(keep_name, tiers.keeps))
         self._narrow: dict[str, tuple[int, ModelFn]] = {}
         for tier, name in enumerate(self._names):
             self._narrow.setdefault(name, (tier, tiers.model_fn(tier, tiers.rescale_of(tier))))
@@ -116,9 +116,3 @@ def _tried(choose: Callable[..., Any], *case: Any) -> Any:
         return choose(*case)
     except tf.errors.InvalidArgumentError:  # A table that ends before this case.
         return -1
-
-
-def _name(keep: Any) -> str:
-    if isinstance(keep, Mapping):
-        return re.sub(r"[^\w.]", "_", "_".join(f"{layer}_{size}" for layer, size in keep.items()))
-    return str(keep)

@@ -7,9 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from tff_fl import durable
 from tff_fl.csv_files import Row
 
 
@@ -26,7 +24,7 @@ def loading_meanwhile() -> Iterator[None]:
 
 
 def draw_curves(path: Path, rows: Sequence[Row]) -> None:
-    from matplotlib.figure import Figure
+    from tff_fl import figures
 
     columns = list({name: None for row in rows for name in row})
     panels = {
@@ -38,16 +36,23 @@ def draw_curves(path: Path, rows: Sequence[Row]) -> None:
             ]
         )
     }
-    figure = Figure(figsize=(5.5 * len(panels), 4), layout="constrained")
-    for number, (quantity, names) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(1, len(panels), number, xlabel="round", ylabel=quantity)
-        for name in names:
-            rounds, values = zip(*((r["round"], r[name]) for r in rows if name in r), strict=True)
-            style: dict[str, Any] = (
-                {"linewidth": 0.8, "alpha": 0.6} if name.startswith("train") else {"marker": "."}
-            )
-            axes.plot(rounds, values, label=name, **style)
-        axes.grid(alpha=0.3)
-        axes.legend()
-    with durable.replacing(path) as draft:
-        figure.savefig(draft, dpi=110)
+    labels = list(
+        {_label(name, quantity): None for quantity in panels for name in panels[quantity]}
+    )
+    with figures.drawing([path], len(panels)) as figure:
+        lines = {}
+        for axes, (quantity, names) in zip(figure.axes, panels.items(), strict=True):
+            for name in names:
+                label, points = _label(name, quantity), [r for r in rows if name in r]
+                style = figures.curve_style(labels.index(label), len(labels), len(points))
+                if name.startswith("train") and len(points) > 1:  # It is noisy, and stays behind.
+                    style |= {"color": "0.65", "linewidth": 0.6, "marker": "", "zorder": 1}
+                rounds, values = ([row[column] for row in points] for column in ("round", name))
+                (lines[label],) = axes.plot(rounds, values, **style)
+            figures.count_rounds(axes)
+            figures.name_y(axes, quantity)
+        figures.add_legend(figure, list(lines.values()), list(lines))
+
+
+def _label(column: str, quantity: str) -> str:
+    return column.replace(f"_{quantity}", "", 1).replace("_", " ", 2)

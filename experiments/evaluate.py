@@ -1,0 +1,98 @@
+"""Measures a finished run's saved models on other data, for each tier and each client.
+
+The data is read with the run's own column and image options, unless you give others. For a table
+without the run's client column, pass --client_column= with no name. Features and classes are
+matched by name, and features are scaled as in training. Loading a model and importing what
+run.flags names can run code, so use only folders that you trust.
+
+Examples:
+  tff-fl-evaluate runs/visits --data=other_hospital.csv
+  tff-fl-evaluate runs/tiers --output_dir=runs/tiers_by_client
+"""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tff_fl.csv_files import write_table
+
+from . import emnist, timeseries
+from .cli.command import run_command, start_tensorflow
+from .cli.options import Flag, Options
+from .reports.tables import Verbatim, markdown_table
+from .tasks.saved_run import SavedRun
+
+_OF_DATA = "client_column", "decimal", "infinite_as_missing", "encoding"
+_OF_TABLES = (*_OF_DATA, "label_column", "label_columns", "image_size")
+_OF_SERIES = (*_OF_DATA, "time_columns", "date_format")
+_READER = {
+    flag.name: flag._replace(brief=False, needs="a run of the kind that has it")
+    for binary, names in ((timeseries, _OF_SERIES), (emnist, _OF_TABLES))
+    for flag in binary.GROUPS["Data and model"]
+    if flag.name in names
+}
+GROUPS = {
+    "Evaluation": [
+        Flag("data", str, None, "As in training. By default the run's own."),
+        Flag(
+            "split",
+            ("test", "all"),
+            None,
+            "By default the test examples, or all of other data that has no split.",
+            "a run on images or a table",
+        ),
+        Flag("output_dir", str, None, "For the CSV files. Without it, only prints."),
+        Flag("safe_mode", bool, True, "--nosafe_mode loads Lambda layers.", brief=False),
+        *_READER.values(),
+    ]
+}
+
+
+def evaluate(options: Options) -> None:
+    if len(options.positional) != 1:
+        raise ValueError("Name one run's folder, as in: tff-fl-evaluate runs/a --data=other.csv")
+    run = SavedRun(Path(options.positional[0]).expanduser(), options.take("safe_mode"))
+    source, output_dir = options.take("data"), options.take("output_dir")
+    given = options.take_given(
+        map(_READER.__getitem__, _OF_SERIES if run.is_series else _OF_TABLES)
+    )
+    split = None if run.is_series else options.take("split")
+    options.refuse_unused()
+    folder = Path(output_dir).expanduser() if output_dir else None
+    if folder and (folder / "run.json").exists():
+        raise ValueError(f"{folder} holds a run. Choose another --output_dir.")
+
+    start_tensorflow()
+    import tff_fl
+
+    from .tasks import measuring
+
+    with tff_fl.runtime.local():
+        if run.is_series:
+            pooled, by_client, notes = measuring.of_series(run, source, given)
+        else:
+            pooled, by_client, notes = measuring.of_examples(run, source, given, split)
+    print(*notes, sep="\n", file=sys.stderr)
+    print(markdown_table([{Verbatim(name): _shown(v) for name, v in r.items()} for r in pooled]))
+    if folder is None:
+        print("\nFor each client's figures, add --output_dir.")
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    write_table(folder / "evaluation.csv", pooled)
+    write_table(folder / "evaluation_by_client.csv", by_client)
+    print(f"\nThese figures, and each client's, are in {folder}.")
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, str):
+        return Verbatim(value)
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    run_command(evaluate, __doc__, GROUPS, arguments, takes_paths=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""Makes docs/results.md, its figures and the baselines' Status lines from experiments/results/.
+
+It first copies there what it is given: runs of baselines, and the sweeps that tuned them,
+whose folders have the baseline's name.
+
+Examples:
+  python -m experiments.publish
+  python -m experiments.publish runs/mcmahan_2nn_iid runs/tuning/mcmahan_2nn_iid
+"""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tff_fl import durable
+
+from ..cli.command import run_command
+from ..cli.options import Options
+from ..reports import plots
+from .collecting import collect
+from .page import ROOT, experiments_of, families, page
+
+
+def publish(options: Options) -> None:
+    results, figures = ROOT / "experiments" / "results", ROOT / "docs" / "figures"
+    for path in options.positional:
+        collect(Path(path).expanduser().resolve(), results)
+    durable.write_text(ROOT / "docs" / "results.md", page(results))
+    figures.mkdir(exist_ok=True)
+    for family, outcomes in families(results).items():
+        if experiments := experiments_of(outcomes):
+            panels = list(plots.panels_for(experiments).values())
+            plots.draw([figures / f"results_{family}.png"], experiments, panels)
+        for outcome in outcomes:
+            path, status = outcome.baseline.path, f"# Status: {outcome.status()}"
+            durable.write_text(path, re.sub("# Status: .*", status, path.read_text("utf-8")))
+    print("docs/results.md is current.")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    run_command(publish, __doc__, {}, arguments, takes_paths=True)
+
+
+if __name__ == "__main__":
+    main()

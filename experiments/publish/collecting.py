@@ -1,0 +1,77 @@
+"""Copies baselines' runs, and the sweeps that tuned them, to experiments/results/."""
+
+import csv
+import json
+from pathlib import Path
+
+from tff_fl import durable
+
+from ..cli.options import without
+from ..reports.baseline import all_baselines
+from ..reports.recorded import SIMULATED, Run, costs_in, find_runs
+
+DIVERGED, BY_CLIENT = "diverged_", "by_client.json"
+_OF_ONE_MACHINE = ("data", "output_dir", "ray_address", "ray_gpus_per_task")
+
+
+def collect(path: Path, results: Path) -> None:
+    if (path / "sweep.csv").exists() and "chosen" in (text := (path / "sweep.csv").read_text()):
+        if path.name not in [baseline.name for baseline in all_baselines()]:
+            raise ValueError(f"{path} is a sweep. Give its folder the name of the baseline.")
+        (results / path.name).mkdir(exist_ok=True)
+        durable.write_text(results / path.name / "sweep.csv", text)
+        return
+    known = [each for baseline in all_baselines() for each in (baseline, *baseline.variants)]
+    for run in find_runs([path]):
+        baseline = min(known, key=lambda each: len(each.differences(run)))
+        if differences := baseline.differences(run):
+            raise ValueError(
+                f"{run.folder} is not the run of a baseline. The nearest is {baseline.name}, but "
+                f"{'; '.join(differences)}."
+            )
+        folder = results / baseline.folder / f"seed_{run.flags['seed']}"
+        if number := _round_of_divergence(run):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            durable.write_text(folder.with_name(f"{DIVERGED}{folder.name}.txt"), f"{number}\n")
+            continue
+        if not 0 < run.rounds <= baseline.total_rounds:
+            raise ValueError(
+                f"{run.folder} was evaluated up to round {run.rounds}, and {baseline.name} has "
+                f"rounds 1 to {baseline.total_rounds}."
+            )
+        interval = baseline.flags["rounds_per_eval"]
+        if {"Target", "Last rounds"} & baseline.facts.keys() and run.flags[
+            "rounds_per_eval"
+        ] != interval:
+            raise ValueError(
+                f"The figure of {baseline.name} depends on how often it is evaluated, and "
+                f"{run.folder} has another interval. Run it with --rounds_per_eval={interval}."
+            )
+        _store(run, folder)
+        print(f"{run.folder}: {baseline.name}, {run.rounds} rounds.")
+
+
+def _round_of_divergence(run: Run) -> int | None:
+    """The last round of a run that ended early, with no client able to train."""
+    *_, last = csv.DictReader((run.folder / "metrics.csv").read_text("utf-8-sig").splitlines())
+    return int(last["round"]) if not run.finished and last.get("train_examples") == "0" else None
+
+
+def _store(run: Run, folder: Path) -> None:
+    """As a run's folder, with only the evaluations: a row's bytes are those since the last row."""
+    if folder.exists() and find_runs([folder])[0].rounds > run.rounds:
+        raise ValueError(f"{folder} holds a longer run than {run.folder}. Delete it to replace it.")
+    folder.mkdir(parents=True, exist_ok=True)
+    table = run.evaluations.filter(regex=f"^test_|^{SIMULATED}$").copy()
+    totals = run.evaluations[costs_in(run.evaluations)]
+    table[totals.columns] = (totals - totals.shift(fill_value=0)).astype(int)
+    durable.write_text(folder / "metrics.csv", table.to_csv(float_format="%.6g", na_rep="nan"))
+    flags = without((run.folder / "run.flags").read_text("utf-8"), *_OF_ONE_MACHINE)
+    durable.write_text(folder / "run.flags", flags)
+    record = json.loads((run.folder / "run.json").read_bytes())
+    record = {name: record[name] for name in ("tff_fl_format", "data set")}
+    durable.write_text(folder / "run.json", json.dumps(record, indent=1) + "\n")
+    if "test_by_client" in run.flags:
+        spreads = json.loads((run.folder / "summary.json").read_bytes())["by_client"]
+        spread = spreads.get("test_personal", spreads["test"])
+        durable.write_text(folder / BY_CLIENT, json.dumps(spread, indent=1) + "\n")

@@ -1,0 +1,89 @@
+"""Draws experiments against rounds, bytes and simulated time, and tier by tier."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tff_fl import figures
+
+from .by_tier import ByTier
+from .comparison import Experiment
+from .recorded import BYTES, SIMULATED
+
+Panel = Callable[[Any, Sequence[Experiment]], dict[str, Any]]  # Gives the legend's lines by label.
+
+
+def panels_for(experiments: Sequence[Experiment]) -> dict[str, Panel]:
+    """Those that have something to show, by name."""
+    panels: dict[str, Panel] = {"rounds": _by_rounds}
+    if any(experiment.costs()[BYTES].sum() for experiment in experiments):
+        panels["bytes"] = _by_bytes
+    if any(experiment.has_clock for experiment in experiments):
+        panels["time"] = _by_time
+    return panels
+
+
+def draw(paths: Sequence[Path], experiments: Sequence[Experiment], panels: Sequence[Panel]) -> None:
+    """The mean over seeds, with their range shaded."""
+    with figures.drawing(paths, len(panels)) as figure:
+        lines: dict[str, Any] = {}
+        for axes, panel in zip(figure.axes, panels, strict=True):
+            lines = lines | panel(axes, experiments)
+            figures.name_y(axes, min((each.metric for each in experiments), key=len))
+        figures.add_legend(figure, list(lines.values()), list(lines))
+
+
+def by_tier(axes: Any, experiments: Sequence[Experiment]) -> dict[str, Any]:
+    tiers, lines = ByTier(experiments), {}
+    rows = tiers.lines()
+    for number, (label, of_tier) in enumerate(rows):
+        finals = pd.DataFrame(
+            {tiers.names.index(t): pd.Series(e.finals()) for t, e in of_tier.items()}
+        )
+        style = figures.curve_style(number, len(rows), 1)
+        (lines[label],) = axes.plot(finals.columns, finals.mean(), **style)
+        axes.vlines(finals.columns, finals.min(), finals.max(), style["color"], linewidth=0.8)
+    axes.set_xticks(range(len(tiers.names)), tiers.names)
+    axes.set_xlabel("The tier's keep")
+    return lines
+
+
+def _by_rounds(axes: Any, experiments: Sequence[Experiment]) -> dict[str, Any]:
+    lines = _curves(axes, experiments, lambda table: table.index.to_series())
+    figures.count_rounds(axes)
+    return lines
+
+
+def _by_bytes(axes: Any, experiments: Sequence[Experiment]) -> dict[str, Any]:
+    lines = _curves(
+        axes, experiments, lambda table: table[BYTES].sum(axis=1).where(lambda x: x > 0)
+    )
+    figures.measure_along_x(axes, "Bytes down and up, over all clients", "B")
+    return lines
+
+
+def _by_time(axes: Any, experiments: Sequence[Experiment]) -> dict[str, Any]:
+    lines = _curves(axes, experiments, lambda table: table.get(SIMULATED))
+    figures.measure_along_x(axes, "Simulated seconds", "")
+    return lines
+
+
+def _curves(
+    axes: Any, experiments: Sequence[Experiment], along: Callable[[pd.DataFrame], Any]
+) -> dict[str, Any]:
+    lines = {}
+    for number, experiment in enumerate(experiments):
+        runs = experiment.runs
+        curves = pd.concat([run.curve(experiment.metric) for run in runs], axis=1, join="inner")
+        places = [along(run.evaluations.loc[curves.index]) for run in runs]
+        if all(place is not None for place in places):
+            x, style = (
+                sum(places) / len(runs),
+                figures.curve_style(number, len(experiments), len(curves)),
+            )
+            (lines[experiment.label],) = axes.plot(x, curves.mean(axis=1, skipna=False), **style)
+            shade = {"color": style["color"], "alpha": 0.15, "linewidth": 0}
+            axes.fill_between(x, curves.min(axis=1), curves.max(axis=1), **shade)
+    return lines

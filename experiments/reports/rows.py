@@ -1,0 +1,70 @@
+"""The cells that reports and the results page share, and the same figures as plain numbers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+from matplotlib.ticker import EngFormatter
+
+from .by_tier import TOGETHER, ByTier, narrow_models
+from .comparison import Experiment
+from .recorded import BYTES, OPERATIONS
+from .tables import Verbatim
+
+_UNITS = dict.fromkeys(BYTES, EngFormatter("B", 1)) | {OPERATIONS: EngFormatter("FLOP", 1)}
+
+
+def tier_cells(tiers: ByTier, experiment: Experiment | None) -> dict[str, str]:
+    """A column for each tier, or one for the clients' model if no run has several."""
+    if tiers.names:
+        return _by_tier(tiers, tiers.of(experiment) if experiment else {})
+    narrow = narrow_models(experiment).values() if experiment else ()
+    return {"A client's model": "".join(each.figure() for each in narrow)}
+
+
+def cost_cells(costs: pd.Series) -> dict[str, str]:
+    """A process may count no bytes, and a run no operations."""
+    return {
+        name.replace("_", " ").capitalize(): "" if pd.isna(costs.get(name)) else unit(costs[name])
+        for name, unit in _UNITS.items()
+    }
+
+
+def plain_rows(tiers: ByTier, first_column: str) -> list[dict[str, str]]:
+    """One row, if every tier has its plain run."""
+    if not (together := tiers.plain_together()):
+        return []
+    return [{first_column: TOGETHER} | _by_tier(tiers, together) | cost_cells(tiers.plain_costs())]
+
+
+def as_numbers(experiments: Sequence[Experiment]) -> list[dict[str, Any]]:
+    """For a CSV file: accuracies from 0 to 1, and each deviation in a column of its own."""
+    tiers, rows = ByTier(experiments), []
+
+    def of_tiers(found: Mapping[str, Experiment]) -> dict[str, Any]:
+        spreads = (_spread(f"keep_{name}", each.finals()) for name, each in found.items())
+        return {name: value for spread in spreads for name, value in spread.items()}
+
+    for each in experiments:
+        row = {"run": each.label, "seeds": len(each.runs), "metric": each.metric}
+        row |= {"rounds": min(run.rounds for run in each.runs), **_spread("value", each.finals())}
+        row |= of_tiers(tiers.of(each) if tiers.names else narrow_models(each))
+        if len(rounds := each.rounds_to_target()) == len(each.runs):
+            row |= _spread("rounds_to_target", rounds)
+            row |= _spread("simulated_seconds_to_target", each.seconds_at(rounds))
+        row |= _spread("simulated_seconds", each.seconds_at([run.rounds for run in each.runs]))
+        rows.append(row | each.costs().dropna().to_dict())
+    if together := tiers.plain_together():
+        rows.append({"run": TOGETHER} | of_tiers(together) | tiers.plain_costs().dropna().to_dict())
+    return rows
+
+
+def _by_tier(tiers: ByTier, found: Mapping[str, Experiment]) -> dict[str, str]:
+    return {Verbatim(f"keep={n}"): found[n].figure() if n in found else "" for n in tiers.names}
+
+
+def _spread(name: str, values: Sequence[float]) -> dict[str, float]:
+    series = pd.Series(values, dtype=float)
+    mean = {name: round(series.mean(skipna=False), 9)} if len(values) else {}
+    deviation = {f"{name}_deviation": round(series.std(skipna=False), 9)} if len(values) > 1 else {}
+    return mean | deviation
