@@ -1,5 +1,6 @@
 """Packaging. BUILD_NOTES.md says why TFF itself is an extra."""
 
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
@@ -36,12 +37,14 @@ OWN_REQUIREMENTS = [
     "scikit-learn>=1.3",
 ]
 BINARIES = ["emnist", "timeseries", "text", "convert", "sweep", "report", "evaluate", "benchmark"]
+ROOT = Path(__file__).parent
+(VERSION,) = re.findall('__version__ = "(.*)"', (ROOT / "tff_fl/__init__.py").read_text("utf-8"))
 
 setup(
     name="tff-fl",
-    version="0.1.0",
+    version=VERSION,
     description="Federated training of Keras models that are larger than their clients, on TFF",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(ROOT / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.10,<3.12",
     # The binaries install inside tff_fl, so that the package claims no name as common as theirs.
@@ -62,11 +65,15 @@ setup(
         "ray": ["ray==2.52.1"],
         "dev": [
             "hypothesis",
+            "mkdocs>=1.6,<2",
+            "mkdocstrings-python",
             "mypy==1.10.1",
+            "pymdown-extensions<11",  # mkdocstrings 1.0 fails with 12.
             "pytest",
             "pytest-xdist",
             "ruff",
             "setuptools",
+            "uv",
             "wheel",
         ],
     },

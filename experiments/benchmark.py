@@ -54,7 +54,7 @@ _WITH_MODELS = "--suite=runtimes, submodel, cohorts, binary or timeseries"
 _WITH_DATA = "--suite=binary, baseline, timeseries or opening"
 GROUPS = {
     "Benchmark": [
-        Flag("suite", SUITES, "runtimes", ""),
+        Flag("suite", SUITES, "runtimes", "What to measure."),
         Flag("against", str, None, "A checkout of another release, to measure beside this one."),
         Flag("models", list, ",".join(workload.MODELS), "For timeseries, gru,lstm.", _WITH_MODELS),
         Flag("rounds", int, None, "Turns. For the workload, 30 on 2nn and 7 on cnn.", minimum=1),

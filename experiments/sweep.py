@@ -35,7 +35,7 @@ from .tasks import shrinking, trainer
 
 _BINARY = Flag("binary", ("emnist", "timeseries"), "emnist", "Whose flags and runs these are.")
 _CHOOSING = "a choice, so no --nochoose"
-_FLAGS = [
+FLAGS = [
     Flag(
         "grid",
         "repeated",
@@ -232,7 +232,7 @@ def _number_or_text(value: str) -> float | str:
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     binary = peek(_BINARY, arguments)
-    groups: Groups = {"Sweep": _FLAGS} | {
+    groups: Groups = {"Sweep": FLAGS} | {
         title: [flag for flag in group if flag.name != "metric"]
         for title, group in sweep_runs.binary_named(binary).GROUPS.items()
     }

@@ -61,7 +61,7 @@ GROUPS = with_defaults(
                 "client_weighting",
                 CLIENT_WEIGHTINGS,
                 "examples",
-                "",
+                "What a client counts by in the mean.",
                 "a builder that takes client_weighting",
                 brief=False,
             ),

@@ -34,3 +34,5 @@ from tff_fl.slicing import plan_submodel as plan_submodel
 from tff_fl.slicing import register_layer_rule as register_layer_rule
 from tff_fl.stores.disk import DiskStore as DiskStore
 from tff_fl.stores.store import MemoryStore as MemoryStore
+
+__version__: str

@@ -33,7 +33,13 @@ def _flags_of(side: str) -> list[Flag]:
     rate += " For fed_sgd with sgd, 0.1." if side == "server" else ""
     applies = needs(f"{side}_optimizer")
     declared = [
-        Flag(f"{side}_optimizer", tuple(_OWN_FLAGS), "sgd", "", applies),
+        Flag(
+            f"{side}_optimizer",
+            tuple(_OWN_FLAGS),
+            "sgd",
+            f"What steps the {side}'s weights.",
+            applies,
+        ),
         Flag(f"{side}_learning_rate", float, None, rate, applies, minimum=0),
         Flag(
             f"{side}_schedule",

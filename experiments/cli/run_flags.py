@@ -15,10 +15,12 @@ _ONE_PASS = "an algorithm other than fed_sgd"
 _SIZES = [
     Flag("total_rounds", int, 100, "A larger one extends a finished run.", minimum=1),
     Flag("clients_per_round", int, None, "By default 10; for gossip, all.", minimum=1),
-    Flag("client_batch_size", int, 20, "", minimum=1),
+    Flag("client_batch_size", int, 20, "The examples in one step of a client.", minimum=1),
 ]
 _LOCAL_WORK = [
-    Flag("client_epochs_per_round", int, 1, "", _ONE_PASS, minimum=1),
+    Flag(
+        "client_epochs_per_round", int, 1, "A client's passes over its data.", _ONE_PASS, minimum=1
+    ),
     Flag(
         "client_steps_per_round",
         int,

@@ -1,0 +1,45 @@
+site_name: tff_fl
+use_directory_urls: false  # So that site/index.html opens without a server.
+theme:
+  name: readthedocs
+  highlightjs: false
+exclude_docs: "*.py\n__pycache__/"
+hooks: [docs/generated_pages.py]
+markdown_extensions: [tables, fenced_code, toc]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_root_heading: true
+            show_source: false
+            heading_level: 2
+            members_order: source
+            filters: ["!^_"]
+            docstring_options: {warnings: false}
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - Overview: index.md
+  - tutorial.md
+  - glossary.md
+  - Using it: [runs.md, data.md, keras.md, pretrained.md, reports.md, flags.md, runtime.md]
+  - Methods:
+      - methods.md
+      - algorithms.md
+      - submodels.md
+      - tiers.md
+      - slicing.md
+      - clock.md
+      - robustness.md
+      - privacy.md
+      - personalisation.md
+  - Your own method: [rules.md, examples.md]
+  - Figures: [results.md, performance.md, papers.md]
+  - Reference: [api.md, commands.md]
+  - Contributing: [architecture.md, build_notes.md]
