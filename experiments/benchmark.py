@@ -28,7 +28,7 @@ go to stderr.
 
 Examples:
   tff-fl-benchmark --models=2nn --peer="Mine=python my_rounds.py"
-  tff-fl-benchmark --suite=binary --data=femnist.npz --against=../released
+  tff-fl-benchmark --suite=binary --data=emnist --against=../released
 """
 
 import inspect
@@ -75,7 +75,7 @@ def benchmark(options: Options) -> None:
     read = {key: reader(options) for key, reader in _READERS.items() if key in parameters}
     arguments = {key: value for key, value in read.items() if value is not None}
     if "data" in parameters and "data" not in arguments and name != "timeseries":
-        raise ValueError(f"--suite={name} needs data. Add --data=femnist.npz.")
+        raise ValueError(f"--suite={name} needs data. Add --data=emnist.")
     cases: dict[str, dict[str, str]] = {name: {}}
     if "model" in parameters:
         cases = {model: {"model": model} for model in _models(options, name)}

@@ -4,7 +4,7 @@ A run on the folder has the clients and the numbers of a run on the source. It s
 keeps no examples in memory. Give --seed, --partition and the like to the run.
 
 Examples:
-  tff-fl-convert --data=femnist.npz --output_dir=femnist
+  tff-fl-convert --data=emnist --output_dir=femnist
   tff-fl-convert --data=visits.csv --client_column=clinic --label_column=outcome --output_dir=visits
 """
 
@@ -36,7 +36,7 @@ def convert(options: Options) -> None:
     if options.positional or not source or not folder:
         raise ValueError(
             "Name the source and a new folder, as in: "
-            "tff-fl-convert --data=femnist.npz --output_dir=femnist"
+            "tff-fl-convert --data=emnist --output_dir=femnist"
         )
     tff_fl.data.convert(source, folder, **options.take_given(_READER))
     # By its whole path, since a folder called digits or emnist would mean the built-in set.

@@ -36,9 +36,10 @@ def weights_file(name: str) -> Path:
 
 
 def has_scaling(path: Path) -> bool:
-    """Whether a run saved it with its data's scaling around it."""
+    """Whether a run saved it with the scaling of its inputs before it."""
     with contextlib.suppress(*_UNREADABLE):  # Loading it says what is wrong.
-        return path.suffix == ".keras" and _name_in(path) == _WRAPPER
+        if path.suffix == ".keras" and _name_in(path) == _WRAPPER:
+            return any(x["config"]["name"] == "scale_features" for x in _config_in(path)["layers"])
     return False
 
 
@@ -106,8 +107,12 @@ def _unwrapped(model: Any) -> Any:
 
 
 def _name_in(path: Path) -> str | None:
+    return _config_in(path).get("name")
+
+
+def _config_in(path: Path) -> Any:
     with zipfile.ZipFile(path) as archive:
-        return json.loads(archive.read("config.json"))["config"].get("name")
+        return json.loads(archive.read("config.json"))["config"]
 
 
 def _count_in(path: Path) -> int:

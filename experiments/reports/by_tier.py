@@ -10,6 +10,7 @@ from tff_fl.choices import keep_name
 
 from ..cli.algorithm_flags import parse_keep
 from .comparison import Experiment
+from .repeats import is_same_task
 
 TOGETHER = "The plain runs together"
 _WHOLE = keep_name(1.0)
@@ -51,13 +52,9 @@ class ByTier:
 
     def _plain_size(self, experiment: Experiment) -> str | None:
         flags = experiment.runs[0].flags
-        models = {each.runs[0].flags.get("model") for each in self._tiered}
-        if (
-            not flags
-            or "keep" in flags
-            or {flags.get("model")} != models
-            or narrow_models(experiment)
-        ):
+        if not flags or "keep" in flags or narrow_models(experiment):
+            return None
+        if not all(is_same_task(experiment.runs[0], each.runs[0]) for each in self._tiered):
             return None
         size = keep_name(parse_keep(flags["shrink_model"])) if "shrink_model" in flags else _WHOLE
         return size if size in self.names else None

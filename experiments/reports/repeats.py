@@ -8,6 +8,9 @@ from tff_fl.algorithms.gossip.mixing import TOPOLOGIES
 
 from .recorded import INCIDENTAL, Run
 
+_OF_THE_TASK = ["model", "data", "task", "only_digits", "test_clients", "validation_fraction"]
+_OF_THE_TASK += ["label_column", "label_columns", "feature_columns", "client_column"]
+_OF_THE_TASK += ["partition", "num_clients", "dirichlet_alpha"]
 _EXAMPLES = "the digest of the examples"
 
 
@@ -27,6 +30,11 @@ def is_repeat(first: Run, second: Run) -> bool:
         and _same_data(first, second)
         and _same_model(first, second)
     )
+
+
+def is_same_task(first: Run, second: Run) -> bool:
+    """Whether the flags name the same model, data and clients."""
+    return all(first.flags.get(name) == second.flags.get(name) for name in _OF_THE_TASK)
 
 
 def _is_described(run: Run) -> bool:

@@ -12,7 +12,15 @@ def ending_of(model: Any, input_shape: tuple[int, ...]) -> Literal["logits", "so
     return "softmax" if np.allclose(outputs.sum(-1), 1, atol=1e-2) else "sigmoid"
 
 
-def _outputs_under_stress(model: Any, input_shape: tuple[int, ...]) -> np.ndarray:
+def is_unbounded(model: Any, input_shape: tuple[int, ...]) -> bool:
+    """Whether its outputs get well below -1 and above 1, as those of a ReLU or a tanh do not."""
+    outputs = _outputs_under_stress(model, input_shape, mirrored=True)
+    return bool((outputs < -1.5).any() and (outputs > 1.5).any())
+
+
+def _outputs_under_stress(
+    model: Any, input_shape: tuple[int, ...], mirrored: bool = False
+) -> np.ndarray:
     """Outputs for wild inputs and biases, which only a softmax or a sigmoid keeps within 0 and 1.
 
     There are too many ways to write those to read them from the last layer.
@@ -24,6 +32,10 @@ def _outputs_under_stress(model: Any, input_shape: tuple[int, ...]) -> np.ndarra
                 weight.assign(scale * random.normal(size=weight.shape).astype(weight.dtype.name))
         inputs = scale**2 * random.normal(size=(4, *input_shape)).astype(np.float32)
         outputs.append(np.asarray(model(inputs, training=False)))
+        if mirrored:  # Chance alone must not keep all of one output on one side.
+            for weight in model.trainable_weights[-2:]:
+                weight.assign(-weight)
+            outputs.append(np.asarray(model(inputs, training=False)))
     model.set_weights(weights)
     stacked = np.concatenate(outputs)
     return stacked[np.isfinite(stacked).all(-1)]

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 import tff_fl
+from tff_fl.data import Scaling
 from tff_fl.evaluation.scorer import Scorer
 from tff_fl.local.model_spec import ModelSpec
 from tff_fl.training.columns import model_columns, model_vectors
@@ -37,7 +39,9 @@ def of_examples(
     clients, measured = data.test, Measured([], [], data.notes)
     for_task = classifier_fn if data.num_classes else targets_fn
     for path in run.models:
-        model_fn = for_task(functools.partial(run.load, path), data, measures)
+        model_fn = for_task(
+            functools.partial(_as_trained, run, path, data.target_scaling), data, measures
+        )
         weights = tf.nest.map_structure(lambda each: each.numpy(), ModelSpec(model_fn).variables)
         scorer, rows = Scorer(model_fn, clients.element_spec), []
         pooled = model_columns(scorer.pooled(weights, clients))
@@ -53,10 +57,22 @@ def of_examples(
             whose = {"model": path.name, "client": clients.name(id), "examples": clients.size(id)}
             rows.append(whose | own)
         over_clients = spread([row | {"split": ""} for row in rows])[""] if len(rows) > 1 else {}
-        whole = {"model": path.name, "examples": clients.num_examples}
+        whole = {
+            "model": path.name,
+            "split": data.settings["split"],
+            "examples": clients.num_examples,
+        }
         measured.pooled.append(whole | pooled | over_clients)
         measured.by_client.extend(rows)
     return measured
+
+
+def _as_trained(run: SavedRun, path: Path, targets: Scaling | None) -> tf.keras.Model:
+    """It gives standardised targets if it learnt those, so that the loss is the run's own."""
+    model = run.load(path)
+    if targets is None:
+        return model
+    return tf.keras.Sequential([tf.keras.Input(model.input_shape[1:]), *model.layers[:-1]])
 
 
 def of_series(run: SavedRun, source: str | None, given: Mapping[str, Any]) -> Measured:

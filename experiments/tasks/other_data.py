@@ -1,12 +1,15 @@
 """Reads data as a saved model takes it: with its features, its classes and its background."""
 
 import dataclasses
+import math
+import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tff_fl.data import FederatedData, Population, sources
+from tff_fl.data import FederatedData, Population, Scaling, sources
 from tff_fl.data.checks import listed
 from tff_fl.data.clients.dealing import Dealing, deal
 from tff_fl.data.clients.examples import Examples, StoredExamples
@@ -17,6 +20,7 @@ from tff_fl.data.images.pixels import prepare_images
 from tff_fl.data.mapped.examples import MappedExamples
 from tff_fl.data.tables.table import column_key
 
+from ..cli.tier_flags import Tiering
 from .saved_run import SavedRun
 
 _OF_COLUMNS = "label_column", "label_columns", "feature_columns", "task"
@@ -28,8 +32,10 @@ def read_for(
 ) -> FederatedData:
     """Its `test` holds the examples to measure, unscaled. Its `train` is the same."""
     own_source = run.options.take("data") if run.options.given("data") else None
-    is_own = source is None or source == own_source
-    pool = _read(run, source or run.own_source(), given, is_own)
+    is_own = source is None or (
+        own_source and Path(source).expanduser().resolve() == Path(own_source).resolve()
+    )
+    pool = _read(run, source or run.own_source(), given, bool(is_own))
     meaning = run.meaning
     if pool.x.ndim > 2:
         if "background" not in meaning:  # Nothing was inverted in training.
@@ -38,7 +44,7 @@ def read_for(
         prepare_images(pool, only_digits=digits, background=background)
     elif not pool.mapped:
         pool.x = pool.x.astype(np.float64, copy=False)
-    names, rows = _measured_rows(run, pool, split, source is None)
+    split, names, rows = _measured_rows(run, pool, split, bool(is_own))
     examples = _examples(pool, _labels(pool, rows.rows, meaning), meaning)
     if (shape := examples.take(rows.rows[:1])[0].shape[1:]) != tuple(meaning["input_shape"]):
         raise ValueError(
@@ -48,9 +54,11 @@ def read_for(
         )
     population = Population(examples, names, rows)
     classes = tuple(meaning["class_names"]) if "class_names" in meaning else None
-    settings = {"task": pool.settings.get("task")}
+    settings = {"task": pool.settings.get("task"), "split": split}
     described = shape, classes, None, None, tuple(pool.notes), settings
-    return FederatedData(population, population, None, *described)
+    return FederatedData(
+        population, population, None, *described, target_scaling=_target_scaling(meaning)
+    )
 
 
 def _read(run: SavedRun, source: str, given: Mapping[str, Any], is_own: bool) -> Pool:
@@ -70,25 +78,36 @@ def _read(run: SavedRun, source: str, given: Mapping[str, Any], is_own: bool) ->
 
 
 def _measured_rows(
-    run: SavedRun, pool: Pool, split: str | None, must_be_own: bool
-) -> tuple[Sequence[str], Groups]:
+    run: SavedRun, pool: Pool, split: str | None, is_own: bool
+) -> tuple[str, Sequence[str], Groups]:
+    """Which split they are, the clients' names, and each client's rows."""
     if split != "all" and (own := _dealt_as_then(run, pool)):
         pool.notes.append("This is the run's own data, so its test examples are measured.")
-        return own.test._names, own.test._rows
-    if split != "all" and must_be_own:
-        raise ValueError(f"{pool.origin} has changed since the run. Name it with --data.")
+        return "test", own.test._names, own.test._rows
     rows = np.arange(len(pool.x)) if pool.kept is None else pool.kept
     if split != "all" and pool.is_test is not None and pool.is_test[rows].any():
-        rows = rows[pool.is_test[rows]]
+        split, rows = "test", rows[pool.is_test[rows]]
         pool.notes.append("The data's test examples are measured. --split=all takes them all.")
+    elif split != "all" and is_own:
+        raise ValueError(
+            f"The run trained on {pool.origin}, which has changed since or is read differently, so "
+            "its test examples cannot be told from the rest. --split=all measures them all."
+        )
     elif split == "test":
         raise ValueError(f"{pool.origin} marks no test examples. Leave out --split.")
     else:
+        if split is None and math.isclose(0.8 * len(rows), run.training_examples, rel_tol=0.02):
+            warnings.warn(
+                f"{pool.origin} is as large as the run's own data. If it is that data, these "
+                "figures include the training examples.",
+                stacklevel=1,
+            )
+        split = "all"
         pool.notes.append("All examples are measured, so none of them should have been trained on.")
     if pool.owners is None:
-        return ["all"], Groups.of({0: rows})
+        return split, ["all"], Groups.of({0: rows})
     groups = Groups.by_owner(rows, pool.owners[rows], len(pool.client_names))
-    return pool.client_names, groups.only(groups.sizes() > 0)
+    return split, pool.client_names, groups.only(groups.sizes() > 0)
 
 
 def _dealt_as_then(run: SavedRun, pool: Pool) -> FederatedData | None:
@@ -99,15 +118,16 @@ def _dealt_as_then(run: SavedRun, pool: Pool) -> FederatedData | None:
     try:
         dealing = Dealing(**dict.fromkeys(given_only) | run.flags(given_only) | options)
         data = deal(dataclasses.replace(pool, notes=[]), dealing)
-    except ValueError:
+        _, trained = Tiering(run.options, 0).deal(data)
+    except (ValueError, OSError):
         return None
-    return data if run.was_trained_on(data) else None
+    return data if run.was_trained_on(trained) else None
 
 
 def _labels(pool: Pool, rows: np.ndarray, meaning: Mapping[str, Any]) -> np.ndarray:
     known, found = meaning.get("class_names"), pool.class_names
     if known is None and found is None:
-        return pool.y.astype(np.float32)
+        return _targets(pool, meaning)
     if known is None or found is None:
         raise ValueError(
             "This run was made in Python for a task other than classification. Load its "
@@ -126,6 +146,26 @@ def _labels(pool: Pool, rows: np.ndarray, meaning: Mapping[str, Any]) -> np.ndar
             f"{listed(known)}. Spell them as in training, or remove their examples."
         )
     return labels
+
+
+def _targets(pool: Pool, meaning: Mapping[str, Any]) -> np.ndarray:
+    """Columns of the names that training had go by those, and any others by their order."""
+    y = pool.y
+    known, found = (
+        list(map(column_key, n or ())) for n in (meaning.get("target_names"), pool.target_names)
+    )
+    if known and sorted(known) == sorted(found):
+        y = y[:, list(map(found.index, known))]
+    if scaling := _target_scaling(meaning):
+        if y.shape[1:] != scaling.mean.shape:
+            raise ValueError(f"The model has {len(scaling.mean)} targets. Name as many columns.")
+        y = (y - scaling.mean) / scaling.std
+    return y.astype(np.float32)
+
+
+def _target_scaling(meaning: Mapping[str, Any]) -> Scaling | None:
+    scaling = meaning.get("target_scaling")
+    return Scaling(np.array(scaling["mean"]), np.array(scaling["std"])) if scaling else None
 
 
 def _examples(pool: Pool, y: np.ndarray, meaning: Mapping[str, Any]) -> Examples:

@@ -48,6 +48,10 @@ class SavedRun:
         others = (folder / f"model_{name}.keras" for name in ("best", "last_healthy"))
         self.models = [folder / "model.keras", *tiers, *filter(Path.exists, others)]
 
+    @property
+    def training_examples(self) -> int:
+        return self._record.get("data set", {}).get("the number of training examples", 0)
+
     def flags(self, names: Iterable[str]) -> dict[str, Any]:
         return self.options.take_given(self.options.flags[name] for name in names)
 

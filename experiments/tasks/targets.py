@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..cli.user_code import output_shape_of
-from .endings import ending_of
+from .endings import ending_of, is_unbounded
 from .measures import Measures, Outputs
 
 if TYPE_CHECKING:
@@ -24,17 +24,16 @@ def targets_fn(
             f"The model's output has shape {shape}, and the labels have shape {wanted}. Give its "
             "last layer the factory's num_classes units."
         )
-    ending = ending_of(model, data.input_shape)
     if data.settings["task"] == "regression":
-        if ending == "softmax" or (ending == "sigmoid" and data.target_scaling is not None):
+        if data.target_scaling is not None and not is_unbounded(model, data.input_shape):
             raise ValueError(
-                f"The model ends in a {ending}, which cannot reach the targets. End it in no "
-                "activation."
+                "The model's last activation cannot reach standardised targets, which lie on both "
+                "sides of 0. End it in no activation, or pass --noscale_targets."
             )
         errors = [functools.partial(_absolute_error, data, at) for at in range(wanted[-1])]
         return measures.model_fn(build, spec, Outputs(), tf.keras.losses.MeanSquaredError, errors)
 
-    if ending == "softmax":
+    if (ending := ending_of(model, data.input_shape)) == "softmax":
         raise ValueError(
             "The model ends in a softmax, which allows only one label at a time. End it in a "
             "sigmoid, or in no activation."

@@ -51,6 +51,7 @@ def as_archive(path, rows):
 
 
 PATTERNS = ["{split}/{client}", "{client}/{split}", "{client}_{split}", "all/{split}-{client}"]
+PATTERNS += ["{split}_set/{client}", "{client}_{split}_data"]
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -231,3 +232,23 @@ def test_another_encoding_is_read_once_it_is_named(encoding, tmp_path, refused):
     assert data.settings["encoding"] == encoding
     with refused("'klingon' is unknown"):
         load(path, encoding="klingon")
+
+
+def test_a_split_that_cannot_be_read_is_not_taken_for_clients(tmp_path, refused):
+    with refused("'mytrain1/007.csv'", "folders named train and test"):
+        load(written(tmp_path, "my{split}1/{client}.csv", as_table))
+
+
+def test_a_file_that_may_be_all_the_others_gets_a_warning(tmp_path):
+    for name, rows in [*FRAME.groupby("client"), ("all", FRAME)]:
+        as_table(tmp_path / f"{name}.csv", rows)
+    with pytest.warns(UserWarning, match="'all' has as many examples as all other"):
+        load(tmp_path)
+
+
+def test_client_ids_that_each_file_numbers_anew_need_a_decision(tmp_path, refused):
+    for name, rows in FRAME.groupby("client"):
+        as_table(tmp_path / f"{name}.csv", rows.assign(client_id=[0, 1] * 5))
+    with refused("'client_id' has '0' in the files of both", "client_column"):
+        load(tmp_path)
+    assert len(load(tmp_path, client_column="client_id").train) == 2

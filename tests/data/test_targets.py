@@ -108,6 +108,8 @@ def test_the_fingerprint_covers_every_part():
     ("x", "y", "options", "fragments"),
     [
         ({"a": X, "b": X[1:]}, KINDS, {}, ["20 examples", "x['b'] has shape (19, 3)"]),
+        ((X[1:], X), KINDS, {}, ["19 examples", "x[1] has shape (20, 3)"]),
+        (X, X > 0, {"task": "multi_label", "sample_weight": X**2}, ["one weight for each"]),
         ((X, X * np.nan), KINDS, {}, ["x[1], example 0", "NaN"]),
         (X, {"a": KINDS, "b": X}, {"task": {"a": "classification"}}, ["['a']", "['a', 'b']"]),
         (X, KINDS, {"sample_weight": WEIGHTS - 0.01}, ["example 0", "negative"]),

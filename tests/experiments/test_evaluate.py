@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 from experiments import emnist, evaluate, timeseries
+from experiments.tasks.endings import is_unbounded
 from tests.experiments.binaries import flags, refusal, visits
 
 pytestmark = pytest.mark.slow
@@ -78,6 +79,29 @@ def test_data_that_the_model_cannot_take_is_refused(changed, message, tiered, tm
     assert message in refusal(evaluate.main, capsys, [str(tiered), f"--data={tmp_path}/other.csv"])
 
 
+def test_a_plain_baseline_is_measured_on_test_examples_only(tmp_path, capsys):
+    FRAME.to_csv(tmp_path / "t.csv", index=False)
+    options = {"algorithm": "fed_avg", "tier_shares": "0.5,0.5", "lowest_tier": 1}
+    emnist.main(
+        flags(data=tmp_path / "t.csv", output_dir=tmp_path / "run", total_rounds=1, **options)
+    )
+    pooled, _ = evaluated(tmp_path / "run", tmp_path)
+    last = pd.read_csv(tmp_path / "run/metrics.csv").iloc[-1]
+    assert pooled["loss"][0] == pytest.approx(last["test_loss"], rel=1e-4)
+    FRAME[1:].to_csv(tmp_path / "t.csv", index=False)
+    arguments = [f"{tmp_path}/run", f"--data={tmp_path}/t.csv"]
+    assert "--split=all" in refusal(evaluate.main, capsys, arguments)
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "softplus", "tanh", "sigmoid"])
+def test_only_a_linear_ending_can_reach_standardised_targets(activation):
+    layers = tf.keras.layers
+    model = tf.keras.Sequential(
+        [layers.Input([3]), layers.Dense(4, "relu"), layers.Dense(1, activation)]
+    )
+    assert is_unbounded(model, (3,)) == (activation is None)
+
+
 def test_images_get_the_background_of_training(tmp_path):
     ink = np.pad(np.random.default_rng(0).random((60, 4, 4)) < 0.5, [(0, 0), (2, 2), (2, 2)])
     labels = np.arange(60) % 3
@@ -108,6 +132,7 @@ def test_a_regression_learns_and_is_measured_in_its_own_units(tmp_path):
     last = pd.read_csv(tmp_path / "run/metrics.csv").iloc[-1]
     pooled, _ = evaluated(tmp_path / "run", tmp_path)
     assert [last["test_mae"], pooled["mae"][0]] == pytest.approx([error, error], rel=1e-3)
+    assert pooled["loss"][0] == pytest.approx(last["test_loss"], rel=1e-3)
 
 
 def test_several_labels_are_learnt_at_once(tmp_path):
@@ -122,6 +147,8 @@ def test_several_labels_are_learnt_at_once(tmp_path):
     accuracy = np.mean(guesses == frame[["old", "dosed"]].to_numpy()[100:])
     last = pd.read_csv(tmp_path / "run/metrics.csv").iloc[-1]
     assert last["test_accuracy"] == pytest.approx(accuracy) and accuracy > 0.85
+    pooled, _ = evaluated(tmp_path / "run", tmp_path, "--label_columns=dosed,old")
+    assert pooled["accuracy"][0] == pytest.approx(accuracy)
 
 
 def test_a_forecaster_gives_the_errors_that_its_run_wrote(tmp_path):

@@ -272,7 +272,7 @@ def tiered_and_plain(folder):
     tiers.write_text(f"{header},test_accuracy_keep_1.0,test_accuracy_keep_0.5\n{row},0.8,0.7\n")
     write_run(folder / "b", [0.65], flags=common | {"shrink_model": ".50"})
     write_run(folder / "c", [0.85], flags=common)
-    write_run(folder / "d", [0.99], flags={"model": "cnn"})
+    write_run(folder / "d", [0.99], flags=common | {"data": "other.csv"})
     return folder
 
 

@@ -51,7 +51,7 @@ def test_the_figures_are_those_of_keras_on_the_saved_model(has_words, tmp_path):
     run("run", 1)
     result = run("run", 3)
     saved = keras.models.load_model(tmp_path / "run" / "model.keras")
-    saved.compile(loss=list(losses().values()))
+    saved.compile(loss=losses())
 
     def loss_on(rows):
         inputs, labels = tf.nest.map_structure(lambda a: a[rows], (x, [*map(LABELS.get, losses())]))

@@ -55,10 +55,10 @@ def from_arrays(
       y: Class numbers, text or one-hot rows. Several outputs are a tuple, or a dict by name.
       clients: Each example's client name, for the natural partition.
       is_test: Marks the test examples. By default a seeded fifth of each client's.
-      sample_weight: Each example's weight in the loss, for all outputs or shaped like `y`.
+      sample_weight: Each example's weight in the loss: one array, or one for each output.
       task: "classification"; "regression", where `y` becomes float32 `[N, targets]`, unscaled;
         "multi_label", likewise for rows of 0 and 1; or "tokens", where `x` stays int32 and `y` is
-        a class number per example or per position. For several outputs, it may be shaped like `y`.
+        a class number per example or per position. Several outputs may each have their own.
       class_names: The names of classes 0, 1, 2..., which also fix their number.
 
     The other options are those of `load`.

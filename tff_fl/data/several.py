@@ -50,6 +50,11 @@ def weights(pool: Pool, sample_weight: Any, outputs: Any) -> Any:
     def converted(key: Any, part: Any) -> np.ndarray:
         name = "sample_weight" if key is None else f"sample_weight[{key!r}]"
         array = _of_length(np.asarray(part, np.float32), len(pool.x), name)
+        if array.ndim > 1 and outputs is None and array.shape[1:] not in _shapes_of_losses(pool):
+            raise ValueError(
+                f"{name} has shape {array.shape}, and the loss has one value for each example or "
+                "position; give one weight for each of those."
+            )
         if (is_bad := ~(np.isfinite(array) & (array >= 0))).any():
             row = int(np.argwhere(is_bad)[0][0])
             raise ValueError(f"{pool.where(row)}: {name} is negative or not finite; correct it.")
@@ -60,6 +65,11 @@ def weights(pool: Pool, sample_weight: Any, outputs: Any) -> Any:
     if outputs is None:
         raise ValueError("y is one array, so sample_weight must be one too.")
     return _mapped(converted, _like(outputs, sample_weight, "sample_weight"))
+
+
+def _shapes_of_losses(pool: Pool) -> list[tuple[int, ...]]:
+    by_position = pool.y.shape[1:] if pool.class_names else pool.y.shape[1:-1]
+    return [(1,), by_position, (*by_position, 1)]
 
 
 def _like(y: Any, given: Any, name: str) -> Any:

@@ -214,7 +214,11 @@ def _refuse_all_but(source: Any, options: dict[str, Any], kind: tuple[str, ...] 
     refuse_given(
         f"{source}, which is no folder of images", image_size=others.pop("image_size", None)
     )
-    refuse_given(f"{source}, which is neither a table nor an .npz", task=others.pop("task", None))
+    if task := others.pop("task", None):
+        raise ValueError(
+            f"task={task!r} needs a table or an .npz, and {source} is neither; save the arrays as "
+            "an .npz, or pass them to tff_fl.data.from_arrays."
+        )
     refuse_given(f"{source}, which is not a table", **others)
 
 

@@ -12,6 +12,8 @@ from tff_fl.data import FederatedData, Scaling
 from tff_fl.models.adapters import merge_adapters
 from tff_fl.training.folder import FORMAT
 
+_WRAPPER = "in_own_units"
+
 
 def require_savable(model: tf.keras.Model) -> None:
     """Better now than after the last round."""
@@ -34,12 +36,17 @@ def in_own_units(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
     if data.target_scaling is not None:
         mean, std = data.target_scaling
         after = [_rescaling("unscale_targets", std, mean, model)]
-    if before or after:
-        inputs = tf.keras.Input(data.input_shape, dtype=model.dtype)
-        if len(getattr(model, "outputs", None) or ()) > 1 or data.class_names_by_output:
-            return tf.keras.Model(inputs, model(before[0](inputs)), name="in_own_units")
-        model = tf.keras.Sequential([inputs, *before, model, *after], name="in_own_units")
-    return model
+    if not (before or after):
+        return model
+    inputs = tf.keras.Input(data.input_shape, dtype=model.dtype)
+    if len(getattr(model, "outputs", None) or ()) < 2 and not data.class_names_by_output:
+        return tf.keras.Sequential([inputs, *before, model, *after], name=_WRAPPER)
+    outputs = model(before[0](inputs) if before else inputs)
+    parts = [after[0](part) if after else part for part in tf.nest.flatten(outputs)]
+    # Keras would call them all after the inner model, and labels are matched by those names.
+    for at, name in enumerate(model.output_names or ()):
+        parts[at] = tf.keras.layers.Activation("linear", name=name, dtype=model.dtype)(parts[at])
+    return tf.keras.Model(inputs, tf.nest.pack_sequence_as(outputs, parts), name=_WRAPPER)
 
 
 def save_model(path: Path, model: tf.keras.Model) -> None:

@@ -158,7 +158,7 @@ def _final_labels(
         )
     mean, std = scaling = measure_rows(pool.y, train_rows, ())
     pool.notes.append(
-        "The targets are standardised, and so are the losses. Saved models undo that."
+        "The targets are standardised for the loss and any metric but mae. Saved models undo that."
     )
     return ((pool.y - mean) / std).astype(np.float32), scaling
 

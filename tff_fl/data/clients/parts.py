@@ -67,14 +67,14 @@ def are_parts(x: Any, y: Any, has_tokens: bool) -> tuple[bool, bool]:
     x_rows, y_rows = map(rows_of_parts, (x, y))
     if isinstance(x, Mapping) or isinstance(y, Mapping):
         examples = x_rows if isinstance(x, Mapping) else y_rows
-    elif not (x_rows or y_rows):
+        return is_parts(x, examples), is_parts(y, examples)
+    if not (x_rows or y_rows):
         return False, False
-    elif len(x) != len(y):
-        examples = max(len(x), len(y)) if x_rows != y_rows else x_rows
-    else:
-        are_both = x_rows == y_rows and len(x) <= _MOST_DOUBTFUL_PARTS and not has_tokens
-        examples = x_rows if are_both else len(x)
-    return is_parts(x, examples), is_parts(y, examples)
+    are_few = len(x) != len(y) or (len(x) <= _MOST_DOUBTFUL_PARTS and not has_tokens)
+    if x_rows == y_rows and are_few and is_parts(x, x_rows) and is_parts(y, y_rows):
+        return True, True
+    # The shorter cannot hold a row for each example.
+    return bool(x_rows) and len(x) < len(y), bool(y_rows) and len(y) < len(x)
 
 
 def is_parts(value: Any, examples: int | None) -> bool:

@@ -1,5 +1,7 @@
 """Joins a folder's tables or archives, each of which holds one client's or one split's examples."""
 
+import collections
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -33,9 +35,9 @@ def joined_table(
         for name in first.columns
     }
     notes = layout.notes + [note for table in tables for note in table.all_notes()]
-    has_own_clients = client_column not in (None, _CLIENT) or first.matching(_CLIENT, "client_id")
-    if clients and not has_own_clients:
+    if clients and not _has_own_clients(tables, clients, client_column, notes):
         columns[_CLIENT] = np.array(clients, object).repeat(sizes)
+        _describe_clients(layout, clients, sizes, notes)
     if layout.is_test:
         if own := first.matching(_IS_TEST, "split"):
             notes.append(f"The paths give the split, so the column {own[0]!r} is left out.")
@@ -82,6 +84,7 @@ def joined_archives(layout: Layout, task: str | None) -> Pool:
     if clients:
         arrays = {name: array for name, array in arrays.items() if not name.startswith(_CLIENT)}
         arrays[_CLIENT] = np.repeat(clients, sizes)
+        _describe_clients(layout, clients, sizes, notes)
     elif len(parts) > 1 and {"client_index", "client_ids"} & arrays.keys():
         raise ValueError(
             f"The files of {layout.folder} each number their clients; give every example its "
@@ -112,6 +115,42 @@ def _clients(layout: Layout) -> list[str] | None:
             twin = seen[entry.names, entry.split]
             raise ValueError(f"{twin} and {entry.path} have the same name; remove one.")
     return clients
+
+
+def _has_own_clients(
+    tables: Sequence[Table], clients: Sequence[str], given: str | None, notes: list[str]
+) -> bool:
+    """Whether a column names the clients, in place of the files."""
+    found = tables[0].matching(*([given] if given else [_CLIENT, "client_id"]))
+    if not found:
+        return given not in (None, _CLIENT)  # The reader says that it is absent.
+    owner: dict[str, str] = {}
+    for table, client in zip(tables, clients, strict=True) if given is None else ():
+        for name in table.cells(_own(table, found[0])).texts:
+            if name and owner.setdefault(name, client) != client:
+                raise ValueError(
+                    f"The column {found[0]!r} has {name!r} in the files of both {owner[name]!r} "
+                    f"and {client!r}; set client_column to it if it names the clients, or rename "
+                    "it if the files do."
+                )
+    notes.append(f"The clients are those of the column {found[0]!r}, and not the files.")
+    return True
+
+
+def _describe_clients(
+    layout: Layout, clients: Sequence[str], sizes: Sequence[int], notes: list[str]
+) -> None:
+    totals: collections.Counter[str] = collections.Counter()
+    for client, size in zip(clients, sizes, strict=True):
+        totals[client] += size
+    notes.append(f"The clients are the files: {listed(totals, 5)}.")
+    ((largest, size),) = totals.most_common(1)
+    if len(totals) > 2 and 2 * size == totals.total():
+        warnings.warn(
+            f"In {layout.folder}, {largest!r} has as many examples as all other clients together. "
+            "If it is a copy of them, move it away, or test examples will be trained on.",
+            stacklevel=2,
+        )
 
 
 def _own(table: Table, name: str) -> str:

@@ -42,6 +42,7 @@ def read_images(layout: Layout, image_size: int | None) -> Pool:
         pool.settings["image_size"] = image_size
     if outer:
         pool.assign_clients(np.array(outer[0], object))
+        pool.notes.append(f"The clients are the folders {listed(pool.client_names, 5)}.")
         _warn_if_swapped(layout.folder, outer[0], classes)
     if layout.is_test:
         pool.mark_test(layout.is_test)

@@ -21,9 +21,10 @@ _SPLITS = {
     **dict.fromkeys(["val", "valid", "validation"], "validation"),
 }
 _ANY_SPLIT = "|".join(_SPLITS)
-_BESIDE_A_SPLIT = re.compile(
-    rf"(?:(?P<before>{_ANY_SPLIT})[-_. ])?(?P<name>.+?)(?:[-_. ](?P<after>{_ANY_SPLIT}))?", re.I
-)
+_BESIDE_A_SPLIT = re.compile(rf"(?:({_ANY_SPLIT})[-_. ])?(.+?)(?:[-_. ]({_ANY_SPLIT}))?", re.I)
+_FILLER = re.compile(
+    rf"(?<![a-z])({_ANY_SPLIT})[-_ ]?(?:set|data|images)$", re.I
+)  # As in test_set.
 
 
 class Entry(NamedTuple):
@@ -88,19 +89,38 @@ def find_layout(folder: Path, paths: Sequence[Path]) -> Layout | None:
                 f"{folder} holds {pair}, whose paths are not laid out alike; move the stray one, "
                 f"or {OWN_READER}."
             )
+    if not entries[0].split:
+        _refuse_unread_split(layout)
     return layout._replace(entries=_without_validation(entries, notes))
 
 
 def _entry(folder: Path, path: Path, is_named: bool) -> Entry:
-    parts = list(path.relative_to(folder).parent.parts)
+    parts = [_FILLER.sub(r"\1", part) for part in path.relative_to(folder).parent.parts]
     if is_named:
-        stem = _BESIDE_A_SPLIT.fullmatch(files.plain_name(path).stem)
+        stem = _BESIDE_A_SPLIT.fullmatch(_FILLER.sub(r"\1", files.plain_name(path).stem))
         parts += filter(None, stem.groups()) if stem else ()
     # A class may well be called "test" or "valid", so an image's own folder is never the split.
     places = range(len(parts) - (not is_named))
     at = next((at for at in places if parts[at].lower() in _SPLITS), None)
     split = None if at is None else _SPLITS[parts.pop(at).lower()]
     return Entry(path, tuple(map(tidy, parts)), split)
+
+
+def _refuse_unread_split(layout: Layout) -> None:
+    """Taken for clients, such test files would be trained on."""
+
+    def first_with(words: str) -> Entry | None:
+        end = -1 if layout.suffixes == IMAGES else None  # A class may be a train.
+        return next(
+            (e for e in layout.entries if re.search(words, "/".join(e.names[:end]), re.I)), None
+        )
+
+    if (train := first_with("train")) and (test := first_with("test|val")):
+        raise ValueError(
+            f"{layout.folder} holds {listed(map(layout.shown, (train, test)))}, which look like a "
+            "split that cannot be read; put them into folders named train and test, or rename "
+            "them if they are clients."
+        )
 
 
 def _without_validation(entries: list[Entry], notes: list[str]) -> list[Entry]:
