@@ -30,8 +30,9 @@ docs: install
 
 install: $(VENV)/installed
 
+# Later IPythons need a newer typing-extensions than TFF allows.
 kernel: install
-	$(call install_with,--quiet --constraint requirements.lock ipykernel)
+	$(call install_with,--quiet --constraint requirements.lock ipykernel 'ipython<8.22')
 	$(BIN)/python -m ipykernel install --user --name tff_fl
 
 wheel: install

@@ -36,8 +36,6 @@ def users_folder(tmp_path, monkeypatch):
     visits().rename(columns={"client": "clinic", "label": "outcome"}).to_csv(
         "visits.csv", index=False
     )
-    pixels = np.random.default_rng(0).integers(0, 256, (60, 28, 28), np.uint8)
-    np.savez("femnist.npz", pixels=pixels, label=np.arange(60) % 4, client=np.arange(60) % 3)
     return tmp_path
 
 
@@ -49,18 +47,34 @@ def test_snippets_run(users_folder, page):
     for block in blocks(page, "python"):
         exec(compile(block, str(page), "exec"), names)
     if page == README:
-        assert len(names["losses"]) == 5 and max(names["losses"]) < np.log(10)
         assert names["result"].metrics[-1]["test_accuracy"] > 0.6
+    if page.stem == "submodels":
+        assert len(names["losses"]) == 4 and np.isfinite(names["losses"]).all()
     assert len(names) > 2
+
+
+def run_briefly(page):
+    for module, arguments in commands(page):
+        trains = module.__name__.endswith(("emnist", "sweep"))
+        module.main([*arguments, *["--total_rounds=1"] * trains])
 
 
 @pytest.mark.slow
 def test_the_readmes_commands_run(users_folder):
-    for module, arguments in commands(README):
-        module.main([*arguments, "--total_rounds=1"])
-    rows = {run.name: table(run / "metrics.csv")[0] for run in (users_folder / "runs").iterdir()}
-    assert int(rows["submodel"]["bytes_down"]) < 0.82 * int(rows["fed_avg"]["bytes_down"])
-    assert rows["visits"]["test_accuracy"]
+    run_briefly(README)
+    submodel, whole = (
+        float(row["bytes_down"]) for row in table(users_folder / "runs/report/report.csv")
+    )
+    assert submodel < whole / 2
+
+
+@pytest.mark.slow
+def test_the_tutorial_ends_in_a_table_of_both_methods(users_folder):
+    tutorial = ROOT / "docs" / "tutorial.md"
+    Path("my_rules.py").write_text(blocks(tutorial, "python")[0])
+    run_briefly(tutorial)
+    rows = table(users_folder / "runs/report/report.csv")
+    assert [(row["run"], row["seeds"]) for row in rows] == [("Signed steps", "3"), ("SGD", "3")]
 
 
 def test_every_training_command_parses():
