@@ -114,10 +114,10 @@ def _dealt_as_then(run: SavedRun, pool: Pool) -> FederatedData | None:
     """None unless that gives the very data that the run had."""
     fields = {field.name for field in dataclasses.fields(Dealing)}
     given_only = {"partition", "num_clients", "dirichlet_alpha"}
-    options = {name: run.options.take(name) for name in fields - given_only}
+    options: dict[str, Any] = dict.fromkeys(given_only) | run.flags(given_only)
+    options |= {name: run.options.take(name) for name in fields - given_only}
     try:
-        dealing = Dealing(**dict.fromkeys(given_only) | run.flags(given_only) | options)
-        data = deal(dataclasses.replace(pool, notes=[]), dealing)
+        data = deal(dataclasses.replace(pool, notes=[]), Dealing(**options))
         _, trained = Tiering(run.options, 0).deal(data)
     except (ValueError, OSError):
         return None

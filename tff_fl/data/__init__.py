@@ -6,9 +6,9 @@ from tff_fl.data.clients.population import Population
 from tff_fl.data.clients.scaling import Scaling
 from tff_fl.data.devices import Devices
 from tff_fl.data.in_memory import from_arrays, from_client_data
+from tff_fl.data.loading import load
 from tff_fl.data.mapped.conversion import convert
 from tff_fl.data.series.forecasting import SeriesData, load_series
-from tff_fl.data.sources import load
 from tff_fl.data.tables.labelled_table import from_frame
 from tff_fl.data.text.speeches import SpeechData, load_speeches
 

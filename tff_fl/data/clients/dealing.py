@@ -105,7 +105,7 @@ def deal(pool: Pool, options: Dealing) -> FederatedData:
     def examples_with(channels: Scaling | None) -> Examples:
         if pool.mapped and form:
             return MappedExamples(pool.mapped, form, y, channels)
-        stored = StoredExamples(form.apply(pool.x) if form else pool.x, y, channels)
+        stored: Examples = StoredExamples(form.apply(pool.x) if form else pool.x, y, channels)
         return PartedExamples(stored, pool.parts) if pool.parts else stored
 
     examples = examples_with(None)

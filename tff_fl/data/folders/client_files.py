@@ -3,13 +3,14 @@
 import collections
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from tff_fl.data import files
 from tff_fl.data.checks import listed
 from tff_fl.data.clients.pool import Pool
-from tff_fl.data.folders.layout import OWN_READER, Layout
+from tff_fl.data.folders.listing import OWN_READER, Listing
 from tff_fl.data.images import npz
 from tff_fl.data.tables import table_file
 from tff_fl.data.tables.table import Table, column_key
@@ -18,12 +19,12 @@ _CLIENT, _IS_TEST = "client", "is_test"
 
 
 def joined_table(
-    layout: Layout, expected: Sequence[str], client_column: str | None, encoding: str | None
+    listing: Listing, expected: Sequence[str], client_column: str | None, encoding: str | None
 ) -> Table:
     """With the columns `client` and `is_test`, where the paths say those."""
-    clients, entries = _clients(layout), layout.entries
+    clients, entries = _clients(listing), listing.entries
     files.check_size(
-        layout.folder, sum(e.path.stat().st_size for e in entries), files.MAX_TEXT_BYTES
+        listing.folder, sum(e.path.stat().st_size for e in entries), files.MAX_TEXT_BYTES
     )
     expected = [name for name in expected if name != _CLIENT]
     tables = [table_file.read_table(entry.path, expected, encoding) for entry in entries]
@@ -34,22 +35,22 @@ def joined_table(
         name: np.concatenate([table.columns[_own(table, name)] for table in tables])
         for name in first.columns
     }
-    notes = layout.notes + [note for table in tables for note in table.all_notes()]
+    notes = listing.notes + [note for table in tables for note in table.all_notes()]
     if clients and not _has_own_clients(tables, clients, client_column, notes):
         columns[_CLIENT] = np.array(clients, object).repeat(sizes)
-        _describe_clients(layout, clients, sizes, notes)
-    if layout.is_test:
+        _describe_clients(listing, clients, sizes, notes)
+    if listing.is_test:
         if own := first.matching(_IS_TEST, "split"):
             notes.append(f"The paths give the split, so the column {own[0]!r} is left out.")
         columns = {name: cells for name, cells in columns.items() if name not in own}
-        columns[_IS_TEST] = np.array(list(map(str, layout.is_test)), object).repeat(sizes)
+        columns[_IS_TEST] = np.array(list(map(str, listing.is_test)), object).repeat(sizes)
     places = [
         f"{line} of {name}"
-        for name, table in zip(map(layout.shown, entries), tables, strict=True)
+        for name, table in zip(map(listing.shown, entries), tables, strict=True)
         for line in table.places
     ]
     return Table(
-        str(layout.folder),
+        str(listing.folder),
         columns,
         np.array(places, object),
         separator=first.separator,
@@ -58,17 +59,17 @@ def joined_table(
     )
 
 
-def joined_archives(layout: Layout, task: str | None) -> Pool:
-    clients, size = _clients(layout), 0
+def joined_archives(listing: Listing, task: str | None) -> Pool:
+    clients, size = _clients(listing), 0
     parts: list[dict[str, np.ndarray]] = []
-    notes = list(layout.notes)
-    for entry in layout.entries:
+    notes = list(listing.notes)
+    for entry in listing.entries:
         parts.append(part := npz.in_usual_names(entry.path, npz.read_arrays(entry.path), notes))
         size += sum(array.nbytes for array in part.values())
-        files.check_size(layout.folder, size, files.MAX_ARRAY_BYTES)
+        files.check_size(listing.folder, size, files.MAX_ARRAY_BYTES)
         if _form(part) != _form(parts[0]):
             raise ValueError(
-                f"{entry.path} holds {_form(part)}, and {layout.entries[0].path} holds "
+                f"{entry.path} holds {_form(part)}, and {listing.entries[0].path} holds "
                 f"{_form(parts[0])}; save all files alike."
             )
         if not np.array_equal(part.get("class_names", ()), parts[0].get("class_names", ())):
@@ -84,32 +85,32 @@ def joined_archives(layout: Layout, task: str | None) -> Pool:
     if clients:
         arrays = {name: array for name, array in arrays.items() if not name.startswith(_CLIENT)}
         arrays[_CLIENT] = np.repeat(clients, sizes)
-        _describe_clients(layout, clients, sizes, notes)
+        _describe_clients(listing, clients, sizes, notes)
     elif len(parts) > 1 and {"client_index", "client_ids"} & arrays.keys():
         raise ValueError(
-            f"The files of {layout.folder} each number their clients; give every example its "
+            f"The files of {listing.folder} each number their clients; give every example its "
             "client's name in an array 'client' instead."
         )
-    if layout.is_test:
-        arrays[_IS_TEST] = np.repeat(layout.is_test, sizes)
-    pool = npz.pool_arrays(layout.folder, arrays, task)
+    if listing.is_test:
+        arrays[_IS_TEST] = np.repeat(listing.is_test, sizes)
+    pool = npz.pool_arrays(listing.folder, arrays, task)
     pool.notes[:0] = dict.fromkeys(notes)
     return pool
 
 
-def _clients(layout: Layout) -> list[str] | None:
+def _clients(listing: Listing) -> list[str] | None:
     """By entry. A part of the path that all files share names nobody."""
-    entries = layout.entries
+    entries = listing.entries
     levels = [
         names for names in zip(*(e.names for e in entries), strict=True) if len(set(names)) > 1
     ]
     if len(levels) > 1:
         raise ValueError(
-            f"{layout.folder} holds {listed(map(layout.shown, entries), 3)}, and it is not clear "
+            f"{listing.folder} holds {listed(map(listing.shown, entries), 3)}, and it is not clear "
             f"which part of a path is the client; keep a file for each client, or {OWN_READER}."
         )
     clients = list(levels[0]) if levels else None
-    seen = {}
+    seen: dict[object, Path] = {}
     for entry in entries:
         if seen.setdefault((entry.names, entry.split), entry.path) != entry.path:
             twin = seen[entry.names, entry.split]
@@ -138,7 +139,7 @@ def _has_own_clients(
 
 
 def _describe_clients(
-    layout: Layout, clients: Sequence[str], sizes: Sequence[int], notes: list[str]
+    listing: Listing, clients: Sequence[str], sizes: Sequence[int], notes: list[str]
 ) -> None:
     totals: collections.Counter[str] = collections.Counter()
     for client, size in zip(clients, sizes, strict=True):
@@ -147,7 +148,7 @@ def _describe_clients(
     ((largest, size),) = totals.most_common(1)
     if len(totals) > 2 and 2 * size == totals.total():
         warnings.warn(
-            f"In {layout.folder}, {largest!r} has as many examples as all other clients together. "
+            f"In {listing.folder}, {largest!r} has as many examples as all other clients together. "
             "If it is a copy of them, move it away, or test examples will be trained on.",
             stacklevel=2,
         )

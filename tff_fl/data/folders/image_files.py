@@ -13,39 +13,39 @@ from PIL import ExifTags, Image, ImageOps
 from tff_fl.data import files
 from tff_fl.data.checks import first_line, listed, whole_number
 from tff_fl.data.clients.pool import Pool
-from tff_fl.data.folders.layout import OWN_READER, Layout, are_splits
+from tff_fl.data.folders.listing import OWN_READER, Listing, are_splits
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # Of EXIF's orientations.
 
 
-def read_images(layout: Layout, image_size: int | None) -> Pool:
-    paths = [entry.path for entry in layout.entries]
-    *outer, classes = list(zip(*(entry.names for entry in layout.entries), strict=True)) or [()]
+def read_images(listing: Listing, image_size: int | None) -> Pool:
+    paths = [entry.path for entry in listing.entries]
+    *outer, classes = list(zip(*(entry.names for entry in listing.entries), strict=True)) or [()]
     outer = [names for names in outer if len(set(names)) > 1]
     if len(set(classes)) < 2 or len(outer) > 1 or are_splits(classes):
         raise ValueError(
-            f"{layout.folder} holds images such as {layout.shown(layout.entries[0])!r}, in "
+            f"{listing.folder} holds images such as {listing.shown(listing.entries[0])!r}, in "
             f"folders named {listed(dict.fromkeys(classes), 5) or 'nothing'}; arrange two classes "
             "or more as CLASS/image or CLIENT/CLASS/image, with or without folders for train and "
             f"test above them, or {OWN_READER}."
         )
     size, mode = _common_form(paths, image_size)
     shape = len(paths), size[1], size[0], len(mode)
-    files.check_size(layout.folder, math.prod(shape), files.MAX_ARRAY_BYTES)
+    files.check_size(listing.folder, math.prod(shape), files.MAX_ARRAY_BYTES)
     pixels = np.empty(shape, np.uint8)
     for row, path in zip(pixels, paths, strict=True):
         with _opened(path) as image:
             row[:] = np.atleast_3d(_flattened(image).convert(mode).resize(size, Image.BILINEAR))
 
-    pool = Pool(str(layout.folder), pixels, np.array(classes, object), notes=list(layout.notes))
+    pool = Pool(str(listing.folder), pixels, np.array(classes, object), notes=list(listing.notes))
     if image_size:
         pool.settings["image_size"] = image_size
     if outer:
         pool.assign_clients(np.array(outer[0], object))
         pool.notes.append(f"The clients are the folders {listed(pool.client_names, 5)}.")
-        _warn_if_swapped(layout.folder, outer[0], classes)
-    if layout.is_test:
-        pool.mark_test(layout.is_test)
+        _warn_if_swapped(listing.folder, outer[0], classes)
+    if listing.is_test:
+        pool.mark_test(listing.is_test)
     pool.classify()
     pool.notes.append(f"The classes are the images' folders: {listed(pool.class_names or (), 5)}.")
     return pool

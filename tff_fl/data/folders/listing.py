@@ -33,7 +33,7 @@ class Entry(NamedTuple):
     split: str | None
 
 
-class Layout(NamedTuple):
+class Listing(NamedTuple):
     folder: Path
     suffixes: tuple[str, ...]
     entries: list[Entry]  # All have as many names, and either all or none have a split.
@@ -70,7 +70,7 @@ def contents(paths: Sequence[Path]) -> str:
     return ", ".join(kinds) or "no files"
 
 
-def find_layout(folder: Path, paths: Sequence[Path]) -> Layout | None:
+def list_folder(folder: Path, paths: Sequence[Path]) -> Listing | None:
     """Of the commonest kind of file that can be read. `paths` are from `files_under`."""
     by_kind = {
         kind: [p for p in paths if _suffix(p) in kind] for kind in (TABLES, ARCHIVES, IMAGES)
@@ -81,17 +81,17 @@ def find_layout(folder: Path, paths: Sequence[Path]) -> Layout | None:
     others = [path for path in paths if _suffix(path) not in kind]
     notes = [f"In {folder}, these are not read: {contents(others)}."] if others else []
     entries = [_entry(folder, path, kind != IMAGES) for path in by_kind[kind]]
-    layout = Layout(folder, kind, entries, notes)
+    listing = Listing(folder, kind, entries, notes)
     for entry in entries:
         if (len(entry.names), not entry.split) != (len(entries[0].names), not entries[0].split):
-            pair = listed(map(layout.shown, (entries[0], entry)))
+            pair = listed(map(listing.shown, (entries[0], entry)))
             raise ValueError(
                 f"{folder} holds {pair}, whose paths are not laid out alike; move the stray one, "
                 f"or {OWN_READER}."
             )
     if not entries[0].split:
-        _refuse_unread_split(layout)
-    return layout._replace(entries=_without_validation(entries, notes))
+        _refuse_unread_split(listing)
+    return listing._replace(entries=_without_validation(entries, notes))
 
 
 def _entry(folder: Path, path: Path, is_named: bool) -> Entry:
@@ -106,19 +106,19 @@ def _entry(folder: Path, path: Path, is_named: bool) -> Entry:
     return Entry(path, tuple(map(tidy, parts)), split)
 
 
-def _refuse_unread_split(layout: Layout) -> None:
+def _refuse_unread_split(listing: Listing) -> None:
     """Taken for clients, such test files would be trained on."""
 
     def first_with(words: str) -> Entry | None:
-        end = -1 if layout.suffixes == IMAGES else None  # A class may be a train.
+        end = -1 if listing.suffixes == IMAGES else None  # A class may be a train.
         return next(
-            (e for e in layout.entries if re.search(words, "/".join(e.names[:end]), re.I)), None
+            (e for e in listing.entries if re.search(words, "/".join(e.names[:end]), re.I)), None
         )
 
     if (train := first_with("train")) and (test := first_with("test|val")):
         raise ValueError(
-            f"{layout.folder} holds {listed(map(layout.shown, (train, test)))}, which look like a "
-            "split that cannot be read; put them into folders named train and test, or rename "
+            f"{listing.folder} holds {listed(map(listing.shown, (train, test)))}, which look like "
+            "a split that cannot be read; put them into folders named train and test, or rename "
             "them if they are clients."
         )
 

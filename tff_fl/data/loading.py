@@ -1,0 +1,118 @@
+"""`load`: from the name or path of a source to clients."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tff_fl.data.checks import refuse_given
+from tff_fl.data.clients.dealing import Dealing, deal
+from tff_fl.data.clients.federated_data import FederatedData
+from tff_fl.data.clients.targets import checked_task
+from tff_fl.data.images.pixels import prepare_images
+from tff_fl.data.sources import is_table, read, reader_options
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    only_digits: bool = False,
+    partition: str | None = None,
+    num_clients: int | None = None,
+    dirichlet_alpha: float | None = None,
+    test_by_client: bool = False,
+    test_clients: int | None = None,
+    background: int | None = None,
+    validation_fraction: float = 0.0,
+    client_column: str | None = None,
+    label_column: str | None = None,
+    label_columns: Sequence[str] | None = None,
+    task: str = "classification",
+    feature_columns: Sequence[str] | None = None,
+    scale_features: bool = True,
+    scale_channels: bool = False,
+    scale_targets: bool = True,
+    decimal: str | None = None,
+    infinite_as_missing: bool = False,
+    encoding: str | None = None,
+    image_size: int | None = None,
+    seed: int = 0,
+) -> FederatedData:
+    """Reads labelled images or table rows, and deals them to clients.
+
+    Args:
+      source: "digits", "emnist", "mnist", "fashion_mnist", "cifar10" or "cifar100", or a path:
+        of an .npz or a CSV, of a folder with one of those for each client, of a folder of images
+        by class, or of a folder of IDX, LEAF or .npy files. The last are memory-mapped.
+      only_digits: Keeps the images of classes 0 to 9.
+      partition: "natural" (the default where the source names clients), "iid" (the default
+        elsewhere), "dirichlet" or "shards".
+      num_clients: For all partitions but the natural one. By default 20, or 100 from 10,000
+        training examples on.
+      dirichlet_alpha: The lower, the fewer clients share a class. By default 0.5.
+      test_by_client: For all partitions but the natural one. Deals the test examples to the clients
+        too, in each one's own class proportions.
+      test_clients: Keeps the test examples of only so many clients, which the seed draws.
+      background: The value of blank pixels, 0 (the default) or 1, whichever the file has.
+      validation_fraction: The share of the training clients to hold out.
+      client_column: A table's column of client names. By default "client" or "client_id", if any.
+      label_column: By default "label", "class", "target" or "y".
+      label_columns: Several of those, for a task other than classification.
+      task: "classification", or for tables and .npz files "regression" or "multi_label".
+      feature_columns: By default all other columns, less running numbers, dates and free text.
+      scale_features: Standardises a table's features by their training mean and deviation.
+      scale_channels: Likewise for each colour channel of images.
+      scale_targets: Likewise for the targets of a regression.
+      decimal: A table's decimal mark, "." or ",", where its numbers leave that open.
+      infinite_as_missing: Reads a table's infinite features as missing, instead of refusing them.
+      encoding: That of a table's files, such as "cp1252". By default UTF-8.
+      image_size: Resizes image files to a square of so many pixels a side.
+      seed: Decides the test split, the partition and the validation clients.
+
+    Raises:
+      ValueError, OSError: In one line, with the place, the cause and the fix. An option that does
+        not apply to the source is an error.
+    """
+    options = Dealing(
+        partition,
+        num_clients,
+        dirichlet_alpha,
+        test_by_client,
+        validation_fraction,
+        scale_features,
+        seed,
+        scale_channels,
+        test_clients,
+        bool(scale_targets),
+    )
+    if background not in (None, 0, 1):
+        raise ValueError(f"background must be 0 or 1, not {background!r}.")
+    reading = reader_options(
+        only_digits=only_digits,
+        client_column=client_column,
+        label_column=label_column,
+        label_columns=label_columns,
+        task=checked_task(task),
+        feature_columns=feature_columns,
+        decimal=decimal,
+        infinite_as_missing=infinite_as_missing,
+        encoding=encoding,
+        image_size=image_size,
+    )
+    if is_table(Path(source).expanduser()):
+        refuse_given(f"the table {source}", only_digits=only_digits or None, background=background)
+    pool = read(source, reading)
+    if pool.x.ndim == 2:
+        refuse_given(
+            f"{source}, which holds no images",
+            only_digits=only_digits or None,
+            background=background,
+        )
+        if not pool.mapped:
+            pool.x = pool.x.astype(np.float64, copy=False)
+    else:
+        if "task" in pool.settings:
+            refuse_given("any task but classification", only_digits=only_digits or None)
+        prepare_images(pool, only_digits=only_digits, background=background)
+    return deal(pool, options)
