@@ -11,7 +11,7 @@ KERAS_DATA = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 NODE_INITS = ("shared", "independent", "scaled")
 PARTITIONS = ("natural", "iid", "dirichlet", "shards")
 RESCALE_EXPONENTS = {"sqrt": 0.5, "linear": 1.0, "none": 0.0}
-SELECTIONS = ("random", "shared", "static", "rolling", "importance", "blocks", "pool", "one_way")
+SELECTIONS = ("random", "shared", "static", "rolling", "importance", "blocks", "pool")
 TARGETS = ("horizon", "next", "sequence")
 TASKS = ("classification", "regression", "multi_label")
 

@@ -3,7 +3,6 @@ import shutil
 
 import numpy as np
 import pytest
-from experiments.page import ROOT, page
 
 import tff_fl
 from experiments import emnist
@@ -12,6 +11,7 @@ from experiments.cli.builders import ALGORITHMS, read_builder
 from experiments.cli.options import Options
 from experiments.publish.collecting import collect
 from experiments.publish.outcome import Outcome
+from experiments.publish.page import ROOT, page
 from experiments.reports.baseline import all_baselines
 from experiments.reports.by_tier import ByTier
 from experiments.reports.recorded import BYTES, read_run

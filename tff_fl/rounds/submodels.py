@@ -4,13 +4,10 @@ from collections.abc import Sequence
 
 from tff_fl.local.model_spec import ModelFn, ModelSpec
 from tff_fl.rounds.blocks import Blocks
-from tff_fl.rounds.one_way import OneWay
 from tff_fl.rounds.pool import Pool
 from tff_fl.rounds.tier_layers import TierLayers
 from tff_fl.rounds.tiers import TierKeeps, TierOf, Tiers
 from tff_fl.slicing.selection import Selection
-
-_HOLDINGS = {"blocks": Blocks, "one_way": OneWay, "pool": Pool}
 
 
 class _PooledTierLayers(TierLayers, Pool):
@@ -30,13 +27,9 @@ def tiers_for(
 ) -> Tiers:
     given = spec, submodel_fn, keep, tier_of, selection, average, rescale
     if not tier_layers:
-        return _HOLDINGS.get(selection if isinstance(selection, str) else "", Tiers)(*given)
+        return (Blocks if selection == "blocks" else Pool if selection == "pool" else Tiers)(*given)
     if selection == "blocks":
         raise ValueError("Blocks are the same in every tier. Leave out tier_layers.")
-    if selection == "one_way":
-        raise ValueError(
-            "With the selection 'one_way', a unit is the same in every tier. Leave out tier_layers."
-        )
     names = [tier_layers] if isinstance(tier_layers, str) else tier_layers
     holding = _PooledTierLayers if selection == "pool" else TierLayers
     return holding(*given, names=names, with_narrower=with_narrower)

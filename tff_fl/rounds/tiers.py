@@ -60,7 +60,7 @@ class Tiers(Holding):
         super().__init__(spec)
         self._submodel_fn = submodel_fn
         self.selection, self.rescale, self.by_holders = selection, rescale, mean.by_holders(average)
-        self._is_consecutive = selection in ("static", "blocks", "one_way")
+        self._is_consecutive = selection in ("static", "blocks")
         self.keeps: list[Any] = list(keep) if isinstance(keep, list | tuple) else [keep]
         self.listed_tiers = len(self.keeps) if isinstance(keep, list | tuple) else 0
         if submodel_fn is not None:

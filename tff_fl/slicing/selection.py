@@ -54,7 +54,6 @@ def select(selection: Selection, context: SelectionContext, layout: Layout) -> I
         "pool": _random,  # A full pool. `rounds/pool.py` draws for a cohort.
         "shared": _shared,
         "static": _static,
-        "one_way": _static,  # `rounds/one_way.py` bars some weights between them.
         "rolling": _rolling,
         "importance": lambda context: _importance(context, layout),
         "blocks": lambda context: _blocks(context, layout),
