@@ -35,7 +35,7 @@ def drawing(paths: Sequence[Path], panels: int = 1) -> Iterator[Figure]:
     """A figure with a row of panels, which is then saved in each path's format."""
     with matplotlib.rc_context(_STYLE):
         width, height = PANEL_INCHES
-        figure = Figure(figsize=(width * panels, height), layout="constrained")
+        figure = Figure(figsize=(round(width * panels, 2), height), layout="constrained")
         figure.subplots(1, panels)
         yield figure
         for path in paths:
