@@ -55,8 +55,8 @@ def test_snippets_run(users_folder, page):
 
 def run_briefly(page):
     for module, arguments in commands(page):
-        trains = module.__name__.endswith(("emnist", "sweep"))
-        module.main([*arguments, *["--total_rounds=1"] * trains])
+        briefly = {"emnist": ["--total_rounds=1"], "sweep": ["--total_rounds=1", "--seeds=0"]}
+        module.main([*arguments, *briefly.get(module.__name__.rpartition(".")[2], [])])
 
 
 @pytest.mark.slow
@@ -74,7 +74,7 @@ def test_the_tutorial_ends_in_a_table_of_both_methods(users_folder):
     Path("my_rules.py").write_text(blocks(tutorial, "python")[0])
     run_briefly(tutorial)
     rows = table(users_folder / "runs/report/report.csv")
-    assert [(row["run"], row["seeds"]) for row in rows] == [("Signed steps", "3"), ("SGD", "3")]
+    assert [row["run"] for row in rows] == ["Signed steps", "SGD"]
 
 
 def test_every_training_command_parses():

@@ -74,7 +74,9 @@ RELATIVE_SIZE["ecover_plain"] = wide_cnn_size(0.1)
 for selection in "static", "rolling", "pool":
     RELATIVE_SIZE[f"ecover_{selection}"] = np.mean(list(map(wide_cnn_size, (0.1, 0.25, 0.5))))
 RELATIVE_SIZE |= {f"cifar_plain_{width}": normalised_cnn_size(width) for width in (8, 16)}
-RELATIVE_SIZE["cifar_static"] = RELATIVE_SIZE["cifar_tiers"] = np.mean(list(map(normalised_cnn_size, (8, 16, 32))))
+RELATIVE_SIZE["cifar_static"] = RELATIVE_SIZE["cifar_tiers"] = np.mean(
+    list(map(normalised_cnn_size, (8, 16, 32)))
+)
 
 
 @pytest.fixture(scope="module")
