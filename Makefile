@@ -7,7 +7,9 @@ PYTHON ?= $(shell for python in $(BIN)/python python3 python3.11 python3.10; do 
 	$$python -c '$(SUPPORTED)' 2>/dev/null && echo $$python && exit; done; echo $(FETCHED))
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 # uv is several times faster, but it does not read pip's settings, which may name the only index.
-install_with = $(BIN)/uv pip install --python $(BIN)/python $(1) || $(BIN)/pip install $(1)
+# Without bytecode, importing TFF takes twice as long wherever Python may not write its own.
+install_with = $(BIN)/uv pip install --compile-bytecode --python $(BIN)/python $(1) \
+	|| $(BIN)/pip install $(1)
 
 .PHONY: run test test-slow lint docs install kernel wheel supported
 
