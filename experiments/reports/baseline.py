@@ -9,14 +9,15 @@ from tff_fl.choices import KERAS_DATA
 
 from .. import emnist
 from ..cli.options import BASELINES, Options, as_written
-from ..tasks import shrinking, trainer
+from ..tasks import pretrained, shrinking, trainer
 from .recorded import INCIDENTAL, Run
 
 # A data set is known by its training examples. FEMNIST is LEAF's, or TFF's own file.
 _TRAINING_EXAMPLES = {"MNIST": (60_000,), "FEMNIST": (730_125, 671_585), "CIFAR-10": (50_000,)}
 _BUILT_IN = {"MNIST": "mnist", "CIFAR-10": "cifar10"}  # Each has a twin of the same size.
 _LEEWAY = 0.05  # Of the share of the examples that some tiers hold, which varies with the seed.
-_IF_GIVEN = "dirichlet_alpha", "test_by_client", "test_clients", "scale_channels"
+_IF_GIVEN = ["dirichlet_alpha", "test_by_client", "test_clients", "scale_channels"]
+_IF_GIVEN += [flag.name for flag in pretrained.FLAGS]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +99,7 @@ def read_baseline(path: Path, variant: str = "") -> Baseline:
     facts = dict(re.findall(r"^# ([A-Z][a-z ]+): (.*)$", text, re.MULTILINE))
     added = [flag for name in ("Recorded with", variant) for flag in facts.get(name, "").split()]
     options = Options(emnist.GROUPS, [f"--flagfile={path}", *added])
+    options = pretrained.with_ranks_as_keep(options)
     trainer.Trainer(options, "emnist")
     options.take("partition", "natural")
     shrinking.read_shrinking(options)

@@ -113,6 +113,19 @@ def test_images_equal_numpy_despite_a_large_offset(local, options, axes, dtype, 
     assert_statistics(model.layers[0], batches(arrays), axes, rtol)
 
 
+def test_a_synchronised_norm_is_measured_too(local):
+    def keras_model():
+        norm = layers.experimental.SyncBatchNormalization()
+        return tf.keras.Sequential([layers.Input([4]), norm, layers.Dense(p.CLASSES)])
+
+    spec = tf.TensorSpec([None, 4]), p.SPEC[1]
+    model, arrays = keras_model(), shifted((4,), "float32", 3)
+    tff_fl.recompute_batch_norm(
+        lambda: p.classifier(keras_model(), spec), weights_of(model), as_clients(arrays)
+    ).assign_weights_to(model)
+    assert_statistics(model.layers[0], batches(arrays))
+
+
 def test_masked_steps_do_not_count(local):
     def keras_model():
         masked = [layers.Input([3, 2]), layers.Masking(), layers.BatchNormalization()]

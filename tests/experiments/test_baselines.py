@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tff_fl
 from experiments import emnist
@@ -23,6 +24,7 @@ from tests.experiments.written_runs import flags_of, read_csv, write_run
 RESULTS, DOCS = ROOT / "experiments" / "results", ROOT / "docs"
 BASELINES = {baseline.name: baseline for baseline in all_baselines()}
 ON_THE_CLOCK = [name for name in BASELINES if name.startswith("clock")]
+PRETRAINED = [name for name in BASELINES if name.startswith("adapters")]
 COHORT = 3
 # At 62 classes, from the papers.
 PARAMETERS = {"2nn": 209_662, "cnn": 1_690_046, "cnn_dropout": 1_206_590}
@@ -93,7 +95,9 @@ def small_data(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("name", [name for name in BASELINES if name not in ON_THE_CLOCK])
+@pytest.mark.parametrize(
+    "name", [name for name in BASELINES if name not in ON_THE_CLOCK + PRETRAINED]
+)
 @pytest.mark.slow
 def test_a_baseline_trains_for_two_rounds(name, small_data, tmp_path, local):
     """The binary's own steps, less its evaluation and saving, which would take most of the time."""
@@ -143,13 +147,42 @@ def test_the_binarys_run_differs_from_the_baseline_only_as_asked(name, small_dat
 @pytest.mark.slow
 def test_a_baseline_on_the_clock_runs_on_the_built_in_fleet(name, small_data, tmp_path):
     baseline = BASELINES[name]
-    counts = {"clients_per_round": COHORT, "clients_invited": 4}
+    counts = {"clients_per_round": COHORT, "clients_invited": 4, "buffer_size": 2}
     small = [f"--{flag}={count}" for flag, count in counts.items() if flag in baseline.given]
     small += [f"--data={small_data}", "--test_clients=2", "--total_rounds=2"]
     emnist.main([f"--flagfile={name}.flags", *small, f"--output_dir={tmp_path}"])
     run = read_run(tmp_path)
     assert run.flags["devices"] == "built_in" and run.evaluations[BYTES].all(axis=None)
     assert run.evaluations["simulated_seconds"][2] > 0
+
+
+@pytest.mark.parametrize("name", PRETRAINED)
+@pytest.mark.slow
+def test_a_pretrained_baseline_sends_up_what_it_trains(name, small_data, tmp_path, monkeypatch):
+    """A small model with the example's layer names stands in for the download."""
+    monkeypatch.chdir(tmp_path)
+    layers = tf.keras.layers
+    parts = [
+        layers.Conv2D(20, 5, 12, use_bias=False),
+        layers.BatchNormalization(),
+        layers.Flatten(),
+    ]
+    base = tf.keras.Sequential([layers.Input((28, 28, 1)), *parts], name="base")
+    images = layers.Input((28, 28, 1))
+    tf.keras.Model(images, layers.Dense(62, name="logits")(base(images))).save("resnet18.keras")
+    small = [f"--data={small_data}", "--num_clients=3", "--clients_per_round=3", "--total_rounds=1"]
+    emnist.main([f"--flagfile={name}.flags", *small, "--output_dir=run"])
+
+    run, head, per_rank = read_run(tmp_path / "run"), 81 * 62, 25 + 20
+    in_base = {"head": 0, "rank_2": 3 * 2 * per_rank, "full": 3 * 25 * 20}
+    in_base["tiers"] = (2 + 4 + 16) * (per_rank + 1)  # With each unit's index.
+    numbers = 3 * (head + 1) + in_base[name.partition("_")[2]]  # With each client's weight.
+    assert run.evaluations["bytes_up"][1] == 4 * numbers
+    assert [text.split()[0] for text in BASELINES[name].differences(run)] == [
+        "--clients_per_round",
+        "--num_clients",
+        "its",
+    ]
 
 
 @pytest.mark.parametrize("name", BASELINES)

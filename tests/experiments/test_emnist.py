@@ -61,6 +61,11 @@ def test_probabilities_and_logits_get_the_same_loss(tmp_path, models, classes):
         assert float(first[name]) == pytest.approx(float(second[name]), rel=1e-4)
 
 
+def test_a_model_that_scales_its_pixels_is_not_given_scaled_ones(tmp_path, capsys):
+    arguments = ["--model=cnn_wide", "--scale_channels", f"--output_dir={tmp_path}"]
+    assert "Leave out --scale_channels" in refusal(emnist.main, capsys, arguments)
+
+
 def test_run_flags_repeats_a_run_and_a_changed_flag_is_refused(tmp_path, capsys):
     visits().rename(columns={"age": "age, years"}).to_csv(tmp_path / "visits.csv", index=False)
     first = tmp_path / "first"

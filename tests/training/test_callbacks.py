@@ -139,6 +139,13 @@ def test_choosing_needs_validation_clients(kind, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(("metric", "best"), [("validation_mae", 1), ("validation_auc", 2)])
+def test_a_metrics_name_says_which_way_is_better(metric, best, tmp_path):
+    callbacks = (lambda end: {metric: SCORES[end.round - 1]}), EarlyStopping(metric, patience=1)
+    result = run(tmp_path, 5, *callbacks, rounds_per_eval=1)
+    assert len(result.metrics) == best + 1
+
+
 def test_a_metric_that_the_run_lacks_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"no column validation_auc.*validation_loss"):
         run(tmp_path, 9, BestModel("validation_auc", mode="max"))
