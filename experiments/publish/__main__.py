@@ -18,7 +18,7 @@ from ..cli.command import run_command
 from ..cli.options import Options
 from ..reports import plots
 from .collecting import collect
-from .page import ROOT, experiments_of, families, page
+from .page import ROOT, experiments_of, families, has_curves, page
 
 
 def publish(options: Options) -> None:
@@ -28,7 +28,8 @@ def publish(options: Options) -> None:
     durable.write_text(ROOT / "docs" / "results.md", page(results))
     figures.mkdir(exist_ok=True)
     for family, outcomes in families(results).items():
-        if experiments := experiments_of(outcomes):
+        if has_curves(outcomes):
+            experiments = experiments_of(outcomes)
             panels = list(plots.panels_for(experiments).values())
             plots.draw([figures / f"results_{family}.png"], experiments, panels)
         for outcome in outcomes:

@@ -26,6 +26,10 @@ def experiments_of(outcomes: Sequence[Outcome]) -> list[Experiment]:
     return [outcome.experiment for outcome in outcomes if outcome.rounds]
 
 
+def has_curves(outcomes: Sequence[Outcome]) -> bool:
+    return any(len(run.evaluations) > 1 for each in outcomes for run in each.experiment.runs)
+
+
 def page(results: Path) -> str:
     template = (results / "template.md").read_text("utf-8")
     parts, tuning = {}, []
@@ -35,7 +39,7 @@ def page(results: Path) -> str:
         tiers = ByTier(experiments_of(outcomes))
         rows = [outcome.row(tiers) for outcome in outcomes]
         parts[family] = markdown_table(rows + plain_rows(tiers, "Flag file"))
-        if any(outcome.rounds for outcome in outcomes):
+        if has_curves(outcomes):
             parts[family] += f"\n\n![Accuracy by rounds and by bytes](figures/results_{family}.png)"
         tuning += [row for outcome in outcomes if (row := outcome.tuning_row())]
     return string.Template(template).substitute(
