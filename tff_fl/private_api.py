@@ -1,4 +1,4 @@
-"""Every private TFF, Keras and TensorFlow name that tff_fl uses, each with its reason.
+"""Every private TFF, Keras, TensorFlow and Ray name that tff_fl uses, each with its reason.
 
 A port to other versions of those libraries starts here. `slicing`, which must not import TFF, also
 knows some Keras internals: in `recipes.py`, `names.py`, `rebuild.py`, `rescaling.py`,
@@ -445,6 +445,25 @@ def ray_address_discovery_off() -> Iterator[None]:
         yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = previous
+
+
+def ray_raise_flag(name: str) -> None:
+    """Leaves a key on Ray's head. Ray's public way to signal tasks is an actor, which can be lost.
+
+    Gives up soon if the head does not answer, as when one SIGTERM ended both it and this process.
+    """
+    from ray.exceptions import RayError
+    from ray.experimental import internal_kv
+
+    head = internal_kv.internal_kv_get_gcs_client()
+    with contextlib.suppress(RayError):
+        head.internal_kv_put(name.encode(), b"", True, b"tff_fl", timeout=2)
+
+
+def ray_flag_is_raised(name: str) -> bool:
+    from ray.experimental import internal_kv
+
+    return internal_kv._internal_kv_exists(name, namespace="tff_fl")
 
 
 @atexit.register

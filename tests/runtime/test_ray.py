@@ -106,6 +106,14 @@ def test_an_error_surfaces_while_other_clients_never_end(instance, tmp_path):
     assert_the_worker_is_free()
 
 
+def test_errors_that_meet_finishing_tasks_leave_this_process_alive(instance):
+    checked = mapped(lambda x: tf.debugging.check_numerics(x, "bad"), np.float32)
+    for position in list(range(12)) * 8:
+        with pytest.raises(tf.errors.InvalidArgumentError, match=f"position {position} of"):
+            checked([np.float32(np.nan if at == position else 1) for at in range(12)])
+    assert_the_worker_is_free()
+
+
 def test_ctrl_c_ends_a_running_graph(instance, tmp_path):
     def interrupt():
         wait_for((tmp_path / "running").exists)

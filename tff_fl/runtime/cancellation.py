@@ -8,7 +8,7 @@ from typing import TypeVar
 from tff_fl import private_api
 
 T = TypeVar("T")
-_SIGNAL_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class Cancellation:
@@ -49,15 +49,23 @@ class Cancellation:
             raise concurrent.futures.CancelledError
 
 
-def interruptibly(threads: concurrent.futures.Executor, work: Callable[[Cancellation], T]) -> T:
-    """Runs `work` on another thread, since one that is inside TensorFlow does not see Ctrl-C."""
+def interruptibly(
+    threads: concurrent.futures.Executor,
+    work: Callable[[Cancellation], T],
+    is_abandoned: Callable[[], bool] = lambda: False,
+) -> T:
+    """Runs `work` on another thread, since one that is inside TensorFlow does not see Ctrl-C.
+
+    Raises `CancelledError` once `is_abandoned`, which it asks before and during the work.
+    """
     cancellation = Cancellation()
     try:
-        future = threads.submit(work, cancellation)
-        # Ray interrupts a task without a signal, which would not end an unbounded wait.
-        while not concurrent.futures.wait([future], _SIGNAL_POLL_SECONDS).done:
-            pass
-        return future.result()
+        if not is_abandoned():
+            future = threads.submit(work, cancellation)
+            while not is_abandoned():
+                if concurrent.futures.wait([future], _POLL_SECONDS).done:
+                    return future.result()
+        raise concurrent.futures.CancelledError
     except BaseException:
         cancellation.cancel()
         raise

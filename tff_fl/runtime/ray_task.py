@@ -1,13 +1,13 @@
 """What a Ray worker runs. Its arguments are pickles, as TensorFlow must be configured first."""
 
-import concurrent.futures
 import io
 import os
 import pickle
 import zlib
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import cachetools  # type: ignore[import-untyped]
+import cachetools.func  # type: ignore[import-untyped]
 import numpy as np
 
 from tff_fl.runtime.settings import configure_for
@@ -15,11 +15,12 @@ from tff_fl.runtime.settings import configure_for
 if TYPE_CHECKING:
     from tff_fl.runtime import cancellation, passes, sequences
 
+_SECONDS_BETWEEN_QUESTIONS = 0.5  # Every busy worker asks the one head.
 _PASSES = cachetools.LRUCache(16)
 _JOBS = cachetools.LRUCache(1)
 _SOURCES: dict[str, Any] = {}
 _stored: dict[str, np.ndarray] = {}  # Of the task that runs.
-_THREAD = concurrent.futures.ThreadPoolExecutor(1, "tff_fl_client")
+_THREAD = ThreadPoolExecutor(1, "tff_fl_client")
 
 
 class Call(NamedTuple):
@@ -44,8 +45,7 @@ def run(call: Call, block: np.ndarray, *sums: Sums | None, **stored: np.ndarray)
     report pickles what the clients keep, or else an error, which Ray would wrap in a traceback.
     `stored` are views of the node's shared memory, and cost nothing unless they are read.
     """
-    # Ray cancels by interrupting this thread, which an import could swallow or be broken by.
-    _THREAD.submit(_start).result()
+    _THREAD.submit(_start).result()  # Also waits for an abandoned task's work to end.
     import tensorflow as tf
 
     from tff_fl.runtime import cancellation
@@ -58,8 +58,8 @@ def run(call: Call, block: np.ndarray, *sums: Sums | None, **stored: np.ndarray)
             _stored.clear()
 
     try:
-        return cancellation.interruptibly(_THREAD, work)
-    except (tf.errors.OpError, ValueError, NotImplementedError, OSError) as error:
+        return cancellation.interruptibly(_THREAD, work, lambda: _is_abandoned(call.shared))
+    except (tf.errors.OpError, ValueError, NotImplementedError, OSError, CancelledError) as error:
         return pickle.dumps(error), None
 
 
@@ -92,6 +92,13 @@ def _start() -> None:
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Workers may share a GPU.
         configure_for(clients_at_once=1)
         import tff_fl.runtime.passes  # noqa: F401
+
+
+@cachetools.func.ttl_cache(ttl=_SECONDS_BETWEEN_QUESTIONS)
+def _is_abandoned(call_name: str) -> bool:
+    from tff_fl import private_api
+
+    return private_api.ray_flag_is_raised(call_name)
 
 
 def _job(call: Call) -> "passes.Job":

@@ -2,11 +2,13 @@
 
 The server only names the tasks' inputs, and fetches the last sum. If a worker or a node is lost,
 Ray runs again the tasks whose results it still needs.
+
+After an error or Ctrl-C, the server raises a flag on Ray's head, and the tasks stop themselves.
+`ray.cancel` must not be used: if it meets a task that is just finishing, Ray ends this process.
 """
 
 import pickle
 import queue
-import threading
 import uuid
 import weakref
 from collections.abc import Iterator
@@ -14,12 +16,12 @@ from typing import Any
 
 import ray
 
+from tff_fl import private_api
 from tff_fl.runtime import fold_tree, passes, ray_cluster, ray_parcels, ray_task, steps
 from tff_fl.runtime.cancellation import Cancellation
 from tff_fl.runtime.schedule import ClientPass
 
 _RETRIES = 3
-_SECONDS_BETWEEN_CANCELS = 2
 # More tasks keep the workers level, and each costs the server as much as many clients do.
 _TASKS_PER_WORKER = 3
 _MOST_SUMS_OF_A_BLOCK = 4
@@ -40,13 +42,8 @@ class RayWorkers:
         )(ray_task.run)
         self._parcels = ray_parcels.Parcels()
         self._passes: weakref.WeakKeyDictionary[ClientPass, Any] = weakref.WeakKeyDictionary()
-        self._lock = threading.Lock()
-        self._closed = False
 
     def close(self) -> None:
-        """Call it before Ray shuts down: a later `ray.cancel` would start Ray again."""
-        with self._lock:
-            self._closed = True
         self._parcels.clear()
 
     def run(
@@ -71,17 +68,15 @@ class RayWorkers:
         name = uuid.uuid4().hex
         workers = max(ray_cluster.tasks_at_once(1, self._gpus), 1)
         tasks = _Tasks(workers * _SUMS_PER_WORKER + 2 * fold_tree.FAN_IN, cancellation)
-        running = tasks.running
-        cancellation.also(lambda: self._cancel(running))
+        cancellation.also(lambda: private_api.ray_raise_flag(name))
 
         def submit(positions: range, sums: list[Any]) -> Any:
             tasks.wait_for_room()
             block, sources = parcels.pack({at: clients[at] for at in positions})
             call = ray_task.Call(client_pass.name, name, parcels.names())
-            with self._lock:  # Or a cancellation could pass between the check and the record.
-                cancellation.check()
-                report, result = self._task.remote(call, block, *sums, **common | sources)
-                tasks.add(report, max(len(positions) // fold_tree.FAN_IN, 1) + len(sums))
+            cancellation.check()
+            report, result = self._task.remote(call, block, *sums, **common | sources)
+            tasks.add(report, max(len(positions) // fold_tree.FAN_IN, 1) + len(sums))
             return result
 
         unjoined: dict[int, Any] = {}  # By the position of the first client.
@@ -101,23 +96,12 @@ class RayWorkers:
             return None
         return passes.Outcome(kept, pickle.loads(root.parts.data))
 
-    def _cancel(self, running: dict[Any, int]) -> None:
-        with self._lock:
-            if self._closed or not running:
-                return
-            for report in running.copy():
-                ray.cancel(report)
-        # A task that is just starting can miss it.
-        again = threading.Timer(_SECONDS_BETWEEN_CANCELS, self._cancel, [running])
-        again.daemon = True
-        again.start()
-
 
 class _Tasks:
     """Reads the reports of one pass's tasks as they come, so that no error waits its turn."""
 
     def __init__(self, most_sums: int, cancellation: Cancellation) -> None:
-        self.running: dict[Any, int] = {}  # How many sums each task holds.
+        self._running: dict[Any, int] = {}  # How many sums each task holds.
         self.kept: dict[int, steps.Values] = {}
         self.checksum = 0
         self._most_sums, self._held = most_sums, 0
@@ -127,7 +111,7 @@ class _Tasks:
         self._answers = answers
 
     def add(self, report: Any, sums: int) -> None:
-        running, answers = self.running, self._answers
+        running, answers = self._running, self._answers
         running[report] = sums
         self._held += sums
         report.future().add_done_callback(lambda done: answers.put((done, running.pop(report))))
