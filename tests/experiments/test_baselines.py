@@ -12,7 +12,7 @@ from experiments.cli.builders import ALGORITHMS, read_builder
 from experiments.cli.options import Options
 from experiments.publish.collecting import collect
 from experiments.publish.outcome import Outcome
-from experiments.publish.page import ROOT, page
+from experiments.publish.page import ROOT, has_curves, page
 from experiments.reports.baseline import all_baselines
 from experiments.reports.by_tier import ByTier
 from experiments.reports.recorded import BYTES, read_run
@@ -245,6 +245,12 @@ def collected(tmp_path, name, accuracies, every, **changes):
 )
 def test_a_collected_run_says_how_far_it_got(name, accuracies, every, status, tmp_path):
     assert collected(tmp_path, name, accuracies, every).status().startswith(status)
+
+
+def test_runs_have_a_figure_from_their_second_evaluation_on(tmp_path):
+    not_run = Outcome(BASELINES["select_2nn_10"], tmp_path / "results")
+    assert not has_curves([not_run, collected(tmp_path, "select_2nn_50", [0.25], every=1000)])
+    assert has_curves([not_run, collected(tmp_path, "select_2nn_50", [0.25, 0.5], every=1000)])
 
 
 def test_collecting_keeps_the_bytes_and_drops_paths_and_seconds(tmp_path):
