@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tff_fl.data import FederatedData
 
 _CNNS = "cnn", "cnn_batch_norm", "cnn_dropout", "cnn_wide"
-MODELS = {name: name for name in (*_CNNS, "mlp", "resnet18", "resnet34")}
+MODELS = {name: name for name in (*_CNNS, "mlp", "resnet18", "resnet20_strided", "resnet34")}
 MODELS["2nn"] = "two_nn"
 _NAMED_DATA = ", ".join(["digits", "emnist", *KERAS_DATA])
 _CHOICES = f"{', '.join(MODELS)}, module:factory, a .keras file"

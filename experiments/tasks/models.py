@@ -37,6 +37,7 @@ WEIGHTS_ARE_PUBLIC = Flag(
 )
 FLAGS = [
     Flag("shrink_model", str, None, "Narrows the model itself, as --keep does.", brief=False),
+    Flag("shorten_model", str, None, "Ends the model in an exit after this layer.", brief=False),
     Flag("initial_weights", str, None, "A .keras or .h5 file, or a run's folder.", brief=False),
     Flag(
         "freeze", list, None, "Layers that are not trained or cut, by name or class.", brief=False
@@ -54,7 +55,7 @@ FLAGS = [
         str,
         None,
         "An exit's model: separable, a name as for --model, or module:factory. By default linear.",
-        "--exit_after",
+        "--exit_after or --shorten_model",
         brief=False,
     ),
     TEST_IS_UNSEEN,
@@ -94,7 +95,8 @@ class ModelFlags:
         self._size = None if text is None else parse_keep(text, "shrink_model")
         self._frozen = options.take("freeze") or []
         self._exits = options.take("exit_after") or []
-        self._head = options.take("exit_head") if self._exits else None
+        self._end = options.take("shorten_model")
+        self._head = options.take("exit_head") if self._exits or self._end else None
         self._heads = {"separable": "separable_head", **built_in}
         if self._head and self._head not in self._heads and ":" not in self._head:
             raise ValueError(
@@ -128,7 +130,7 @@ class ModelFlags:
         build = _named_factory(name, self._built_in, **shapes, **self._arguments)
         if self._size is not None:
             build = self._shrunk(build)
-        if not (self._sources or self._frozen or self._ranks or self._exits):
+        if not (self._sources or self._frozen or self._ranks or self._exits or self._end):
             return build
         from tff_fl._internal import private_api
         from tff_fl.training.record.values import array_digest
@@ -143,6 +145,8 @@ class ModelFlags:
                 model.set_weights(initial_weights())
             _freeze(model, self._frozen)
             model = tff_fl.models.add_adapters(model, max(self._ranks)) if self._ranks else model
+            if self._end:
+                model = tff_fl.models.shorten(model, self._end, self._exit_head())
             return self._with_exits(model) if self._exits else model
 
         with private_api.fresh_layer_names():
@@ -173,14 +177,17 @@ class ModelFlags:
                 "leave out --noscale_features."
             )
 
-    def _with_exits(self, model: Any) -> Any:
-        from tff_fl.slicing.exits import exit_names
-
+    def _exit_head(self) -> Callable[[tuple[int, ...], int], Any] | None:
         def head(input_shape: tuple[int, ...], num_classes: int) -> Any:
             shapes = {"input_shape": input_shape, "num_classes": num_classes}
             return _named_factory(str(self._head), self._heads, **shapes)()
 
-        model = tff_fl.models.add_exits(model, self._exits, head if self._head else None)
+        return head if self._head else None
+
+    def _with_exits(self, model: Any) -> Any:
+        from tff_fl.slicing.exits import exit_names
+
+        model = tff_fl.models.add_exits(model, self._exits, self._exit_head())
         if len(names := exit_names(model)) != len(self._exits) + 1:
             raise ValueError(
                 f"The model has the exits {', '.join(names)}. Give --exit_after for each but the "

@@ -5,7 +5,7 @@ Classifiers give logits, and every hidden layer has a stable name.
 
 from tff_fl.models.adapters import add_adapters, merge_adapters
 from tff_fl.models.conversion import as_tf_keras, assign_weights
-from tff_fl.models.exits import add_exits, separable_head
+from tff_fl.models.exits import add_exits, separable_head, shorten
 from tff_fl.models.factories import (
     bag_of_words,
     cnn,
@@ -17,6 +17,7 @@ from tff_fl.models.factories import (
     mlp,
     next_word,
     resnet18,
+    resnet20_strided,
     resnet34,
     two_nn,
 )
@@ -39,7 +40,9 @@ __all__ = [
     "next_word",
     "recommender",
     "resnet18",
+    "resnet20_strided",
     "resnet34",
     "separable_head",
+    "shorten",
     "two_nn",
 ]

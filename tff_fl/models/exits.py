@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tff_fl import keras_3
-from tff_fl.slicing.exits import mean_of
+from tff_fl.slicing.exits import mean_of, up_to_exit
 from tff_fl.slicing.names import stable_names
 from tff_fl.slicing.recipes import Layer, ModelRecipe, Wire, snapshot, with_sublayers
 
@@ -75,6 +75,16 @@ def add_exits(
     depths = [len(tf.keras.Model(start, trunk).layers) for trunk in trunks]
     order = sorted(range(len(exits)), key=depths.__getitem__)
     return mean_of(start, [exits[at] for at in order], model.name)
+
+
+def shorten(model: tf.keras.Model, after: str, head: Head | None = None) -> tf.keras.Model:
+    """Returns the plain model that ends in an exit after one layer, the baseline for `add_exits`.
+
+    It shares the layers of `model` up to that one, and `head` is as for `add_exits`.
+    """
+    if len(tf.nest.flatten(model.outputs)) > 1:
+        raise ValueError("shorten needs a model with one output. Leave out the others.")
+    return up_to_exit(add_exits(model, [after], head), 1)
 
 
 def separable_head(input_shape: Sequence[int], num_classes: int) -> tf.keras.Model:

@@ -116,24 +116,38 @@ def resnet34(input_shape: Sequence[int], num_classes: int) -> tf.keras.Model:
     return _resnet("resnet34", (3, 4, 6, 3), input_shape, num_classes)
 
 
+def resnet20_strided(input_shape: Sequence[int], num_classes: int) -> tf.keras.Model:
+    """The CIFAR ResNet-20 of He et al. 2016, made affordable on a CPU by a stem of stride 2.
+
+    Its three stages have 16, 32 and 64 filters. The shortcuts and names are those of `resnet18`.
+    """
+    return _resnet("resnet20_strided", (3, 3, 3), input_shape, num_classes, 16, small_stride=2)
+
+
 def _resnet(
-    name: str, blocks_per_stage: Sequence[int], input_shape: Sequence[int], num_classes: int
+    name: str,
+    blocks_per_stage: Sequence[int],
+    input_shape: Sequence[int],
+    num_classes: int,
+    filters: int = 64,
+    small_stride: int = 1,
 ) -> tf.keras.Model:
     shape = _checked_image_shape(name, input_shape, smallest=1)
     classes = _checked_classes(name, num_classes)
     images = layers.Input(shape, name="x")
-    x = _stem(images, small=max(shape[:2]) <= _LARGEST_SMALL_IMAGE)
+    x = _stem(images, filters, small_stride)
     for stage, blocks in enumerate(blocks_per_stage):
         for block in range(blocks):
             stride = 2 if stage > 0 and block == 0 else 1
-            x = _block(x, 64 * 2**stage, stride, f"stage_{stage + 1}_block_{block + 1}")
+            x = _block(x, filters * 2**stage, stride, f"stage_{stage + 1}_block_{block + 1}")
     x = layers.GlobalAveragePooling2D(name="pool")(x)
     return tf.keras.Model(images, layers.Dense(classes, name="logits")(x), name=name)
 
 
-def _stem(images: tf.Tensor, small: bool) -> tf.Tensor:
-    size, stride = (3, 1) if small else (7, 2)
-    x = _normalized_conv(images, 64, size, stride, "stem_conv")
+def _stem(images: tf.Tensor, filters: int, small_stride: int) -> tf.Tensor:
+    small = max(images.shape[1:3]) <= _LARGEST_SMALL_IMAGE
+    size, stride = (3, small_stride) if small else (7, 2)
+    x = _normalized_conv(images, filters, size, stride, "stem_conv")
     x = layers.ReLU(name="stem_relu")(x)
     return x if small else layers.MaxPooling2D(3, 2, padding="same", name="stem_pool")(x)
 
