@@ -31,8 +31,9 @@ def publish(options: Options) -> None:
     for family, outcomes in families(results).items():
         if has_curves(outcomes):
             experiments = experiments_of(outcomes)
-            panels = list(plots.panels_for(experiments).values())
-            plots.draw([figures / f"results_{family}.png"], experiments, panels)
+            costs = plots.cost_panels(experiments)
+            panels = costs if "memory" in costs else plots.panels_for(experiments)
+            plots.draw([figures / f"results_{family}.png"], experiments, list(panels.values()))
         for outcome in outcomes:
             path, status = outcome.baseline.path, f"# Status: {outcome.status()}"
             durable.write_text(path, re.sub("# Status: .*", status, path.read_text("utf-8")))

@@ -149,7 +149,7 @@ def page(results: Results) -> str:
         rows = [outcome.row(tiers) for outcome in outcomes]
         parts[family] = markdown_table(rows + plain_rows(tiers, "Flag file"))
         if has_curves(outcomes):
-            parts[family] += f"\n\n![Accuracy by rounds and by bytes](figures/results_{family}.png)"
+            parts[family] += f"\n\n![Accuracy against its costs](figures/results_{family}.png)"
         tuning += [row for outcome in outcomes if (row := outcome.tuning_row())]
     return string.Template(template).substitute(
         parts, tuning=markdown_table(tuning) if tuning else "No sweep is recorded."

@@ -142,6 +142,9 @@ class ByTier:
 
     Attributes:
       names: The tiers of all runs that have several, from the narrowest.
+      is_numbered: Whether those are the tiers' numbers, and not their `keep`. They are if some run
+        has exits, which no width names, and all deal their clients by the same `--tier_shares`. A
+        plain run then stands in its `--lowest_tier`.
     """
 
     def __init__(self, experiments: Sequence[Experiment]) -> None:
@@ -151,12 +154,23 @@ class ByTier:
         self.names = list(names)
         with contextlib.suppress(ValueError):  # Unless some name layers.
             self.names = sorted(names, key=float)
+        flags = [each.runs[0].flags for each in self._tiered]
+        shares = {each.get("tier_shares") for each in flags}
+        self._shares = shares.pop() if len(shares) == 1 else None
+        numbers = list(map(str, range(len(self._shares.split(","))))) if self._shares else []
+        self.is_numbered = any("exit_after" in each for each in flags) and all(
+            len(narrow_models(each)) == len(numbers) for each in self._tiered
+        )
+        if self.is_numbered:
+            self.names = numbers
         self._plain = [each for each in experiments if self._plain_size(each)]
 
     def of(self, experiment: Experiment) -> dict[str, Experiment]:
         """The experiment as measured on each tier's model that it has."""
         size = self._plain_size(experiment)
         found = {size: experiment} if size else narrow_models(experiment)
+        if self.is_numbered and len(found) > 1:
+            return dict(zip(self.names, found.values(), strict=True))
         return {name: found[name] for name in self.names if name in found}
 
     def plain_together(self) -> dict[str, Experiment]:
@@ -181,6 +195,10 @@ class ByTier:
         if not flags or {"keep", "keys"} & flags.keys() or narrow_models(experiment):
             return None
         if not all(_is_same_task(experiment.runs[0], each.runs[0]) for each in self._tiered):
+            return None
+        if self.is_numbered:
+            return flags.get("lowest_tier") if flags.get("tier_shares") == self._shares else None
+        if {"shorten_model", "train_layers"} & flags.keys():
             return None
         if any("shrink_model" in each.runs[0].flags for each in self._tiered):
             return None  # Their tiers are shares of another model.

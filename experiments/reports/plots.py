@@ -65,7 +65,7 @@ def by_tier(axes: Any, experiments: Sequence[Experiment]) -> dict[str, Any]:
         (lines[label],) = axes.plot(places, mean, **style)
         axes.vlines(places, least, most, style["color"], linewidth=0.8)
     axes.set_xticks(range(len(tiers.names)), tiers.names)
-    axes.set_xlabel("The tier's keep")
+    axes.set_xlabel("The tier" if tiers.is_numbered else "The tier's keep")
     return lines
 
 

@@ -43,9 +43,8 @@ def as_numbers(experiments: Sequence[Experiment]) -> list[dict[str, Any]]:
     tiers, rows = ByTier(experiments), []
 
     def of_tiers(found: Mapping[str, Experiment]) -> dict[str, Any]:
-        spreads = (
-            mean_and_deviation(f"keep_{name}", each.finals()) for name, each in found.items()
-        )
+        prefix = "tier_" if tiers.is_numbered else "keep_"
+        spreads = (mean_and_deviation(prefix + name, each.finals()) for name, each in found.items())
         return {name: value for spread in spreads for name, value in spread.items()}
 
     for each in experiments:
@@ -70,4 +69,5 @@ def as_numbers(experiments: Sequence[Experiment]) -> list[dict[str, Any]]:
 
 
 def _by_tier(tiers: ByTier, found: Mapping[str, Experiment]) -> dict[str, str]:
-    return {Verbatim(f"keep={n}"): found[n].figure() if n in found else "" for n in tiers.names}
+    headings = {n: f"Tier {n}" if tiers.is_numbered else Verbatim(f"keep={n}") for n in tiers.names}
+    return {text: found[n].figure() if n in found else "" for n, text in headings.items()}

@@ -322,6 +322,34 @@ def test_a_plain_run_of_another_task_or_size_stands_in_no_tiers_column(flag, row
     assert [row["`keep=0.5`"] for row in rows(tmp_path)] == ["70.00%", "", "", ""]
 
 
+def test_tiers_by_depth_and_by_width_share_columns_by_number(rows, tmp_path):
+    def write(name, accuracy, tiers=(), shares="0.7,0.3", **flags):
+        run = write_run(tmp_path / "runs" / name, [accuracy], flags=flags | {"tier_shares": shares})
+        with_columns(run, **{f"test_accuracy_keep_{tier}": figure for tier, figure in tiers})
+
+    write("a", 0.8, [("exits_1", 0.7), ("exits_2", 0.8)], exit_after="dense_1")
+    write("b", 0.6, [("1.0", 0.6), ("0.5", 0.5)], keep="1.0+0.5")
+    write("c", 0.4, shorten_model="dense_1", lowest_tier=0)
+    write("d", 0.3, shares="0.5,0.5", lowest_tier=1)
+    write("e", 0.2, train_layers="cyclic")
+    found = rows(*sorted((tmp_path / "runs").iterdir()), f"--output_dir={tmp_path}")
+    assert [(row["Tier 0"], row["Tier 1"]) for row in found] == [
+        ("70.00%", "80.00%"),
+        ("60.00%", "50.00%"),
+        ("40.00%", ""),
+        ("", ""),
+        ("", ""),
+    ]
+    assert [row["tier_0"] for row in read_csv(tmp_path / "report.csv")][:3] == ["0.7", "0.6", "0.4"]
+
+
+@pytest.mark.parametrize("flag", ["--shorten_model=dense_1", "--train_layers=cyclic"])
+def test_a_part_of_the_layers_is_not_the_plain_whole_model(flag, rows, tmp_path):
+    with (tiered_and_plain(tmp_path) / "c" / "run.flags").open("a") as file:
+        file.write(f"{flag}\n")
+    assert "85.00%" not in [row["`keep=1.0`"] for row in rows(tmp_path)]
+
+
 def test_labels_stay_text_in_every_table(rows, two_rates, tmp_path, capsys):
     labels = ["=1+1", r"[a] 5% & $\bad_{|"]
     found = rows(two_rates, *(f"--label={x}" for x in labels), f"--output_dir={tmp_path}")
