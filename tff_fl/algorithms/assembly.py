@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import tensorflow_federated as tff
 
-from tff_fl._internal.choices import keep_name
 from tff_fl._internal.subclasses import overrides
 from tff_fl.algorithms.choices import choices_of
 from tff_fl.client.costs import client_costs, training_operations
@@ -181,7 +180,7 @@ def info_for(builder: Callable[..., Any], given: Arguments, the_round: Round) ->
     varies = setup.layers is not None and setup.layers.varies
     return ProcessInfo(
         **described(builder, given),
-        **_facts_of_parts(setup, given),
+        **_facts_of_parts(setup),
         client_states=states,
         personal=personal.PersonalModels(the_round, states) if rules.is_personal else None,
         observer=observed.Observer(the_round, states),
@@ -194,25 +193,13 @@ def info_for(builder: Callable[..., Any], given: Arguments, the_round: Round) ->
     )
 
 
-def _facts_of_parts(setup: ClientSetup, given: Arguments) -> dict[str, Any]:
+def _facts_of_parts(setup: ClientSetup) -> dict[str, Any]:
     """The fields of a `ProcessInfo` that concern the clients' parts."""
-    slicer, rules = setup.slicer, setup.rules
-    units = slicer.inner if isinstance(slicer, Rows) else slicer
-    facts = Widths(units, rules).facts() if isinstance(units, Units) else {}
-    if isinstance(slicer, Depth) and given["keep"] is None:
-        del facts["plans"]  # No unit is cut, so a run has no cut to keep.
-    if isinstance(slicer, Rows) and (part_for := facts.get("trained_part")):
-        facts["trained_part"] = lambda tiers: part_for(set(map(slicer.inner_tier, tiers)))
-    if isinstance(slicer, Rows) and len(set(facts.get("tier_names", ()))) < slicer.listed_tiers:
-        counts = ({x.table.name: x.count(tier) for x in slicer.tables} for tier in slicer.tiers)
-        of_units = (
-            facts.get("tier_names", []) if units.listed_tiers else [None] * slicer.listed_tiers
-        )
-        facts["tier_names"] = [
-            "_".join(filter(None, names))
-            for names in zip(of_units, map(keep_name, counts), strict=True)
-        ]
+    slicer, units = setup.slicer, setup.slicer.without_keys
+    facts = Widths(units, setup.rules).facts(slicer.inner_tier) if isinstance(units, Units) else {}
     return facts | {
+        "tier_names": slicer.tier_names(),
+        "plans": slicer.recorded_plans(),
         "tiers_of": slicer.tiers_of if slicer.listed_tiers else None,
         "choices": functools.partial(choices_of, setup),
     }

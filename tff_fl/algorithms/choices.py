@@ -9,7 +9,6 @@ import tensorflow as tf
 from tff_fl.client.setup import ClientSetup
 from tff_fl.slicing.selection import Chooser
 from tff_fl.slicing.slicers.keys import KeyedTable
-from tff_fl.slicing.slicers.rows import Rows
 from tff_fl.slicing.slicers.units import Units
 
 # Runs store a digest of the choices in these cases, so they must never change.
@@ -18,7 +17,7 @@ _ROUNDS, _SELECTING_CLIENTS, _TIERED_CLIENTS, _TOKENS = (1, 2, 3, 10, 100, 1000)
 
 def choices_of(setup: ClientSetup, weights: Sequence[Any], clients: int) -> dict[str, Any]:
     slicer = setup.slicer
-    choices, units = {}, slicer.inner if isinstance(slicer, Rows) else slicer
+    choices, units = {}, slicer.without_keys
     cases = [
         (tier, number, id)
         for tier in slicer.tiers
@@ -41,7 +40,7 @@ def choices_of(setup: ClientSetup, weights: Sequence[Any], clients: int) -> dict
 
             own = (case for case in cases if case[0] in units.tiers)
             choices["the units of the selection"] = [_tried(chosen, *case) for case in own]
-    for keyed in slicer.tables if isinstance(slicer, Rows) else ():
+    for keyed in slicer.tables:
         if keyed.is_asked:
             requests = [_tried(_requested, keyed, *case) for case in cases]
             choices[f"the selection's keys of {keyed.table.name}"] = requests

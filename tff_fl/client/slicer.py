@@ -41,6 +41,7 @@ class Slicer:
     chooser: Chooser | None = None  # It picks the units, if any are cut.
     dealing: Tiers | None = None
     selects_by_data = False  # Whether a client's part follows from its training examples.
+    tables: Sequence[Any] = ()  # A `KeyedTable` for each layer that has keys.
 
     def __init__(self, spec: ModelSpec, by_holders: bool = False) -> None:
         self.spec = self.model_spec = spec
@@ -50,6 +51,15 @@ class Slicer:
         self.fetched_by: dict[int, tuple[int, int]] = {}
 
     # What the parts are like.
+
+    @property
+    def without_keys(self) -> "Slicer":
+        """The slicer that cuts all but the rows that go by key."""
+        return self
+
+    def recorded_plans(self) -> Sequence[SubmodelPlan]:
+        """What `keep` came to, which a run must find again when it resumes."""
+        return ()
 
     @property
     def slices_differ(self) -> bool:
@@ -89,6 +99,14 @@ class Slicer:
     @property
     def tiers(self) -> range:
         return range(max(self.listed_tiers, 1))
+
+    def tier_names(self) -> Sequence[str]:
+        """What columns and files call each tier."""
+        return ()
+
+    def inner_tier(self, tier: int) -> int:
+        """The tier of `without_keys` that goes with this one."""
+        return tier
 
     def tier(self, client_id: tf.Tensor) -> tf.Tensor:
         return self.dealing.of(client_id) if self.dealing else tf.constant(0)

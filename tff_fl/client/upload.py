@@ -149,11 +149,7 @@ def _first_update(work: ClientWork, change: Delta) -> Update:
     """What the first rule's `update` hook is given."""
     terms, local, weights = work.setup.terms, work.rules.local, work.received.trainable
     weight = tf.cast(work.progress.examples if terms.weighting == "examples" else 1, tf.float32)
-    sent = _upload(work, change, weight).delta
-    if terms.is_padded:
-        size = size_in_bytes(local.left_out_of(sent).trainable)
-    else:
-        size = _bytes_of_trained(work, sent)
+    size = _bytes_of_trained(work, _upload(work, change, weight).delta)
     in_use = change._replace(trainable=work.slicer.in_use(work.tier, weights, work.indices))
     masks = local.zeroed_in(in_use).trainable
     if work.is_trained:
@@ -164,6 +160,8 @@ def _first_update(work: ClientWork, change: Delta) -> Update:
 def _bytes_of_trained(work: ClientWork, delta: Delta) -> tf.Tensor:
     """The bytes of the shared weights that the client trains, less those that stand for nothing."""
     shared = work.rules.local.left_out_of(delta).trainable
+    if work.setup.terms.is_padded:  # TFF's aggregator gets every entry.
+        return size_in_bytes(shared)
     if not work.is_trained:
         return size_in_bytes(shared) - _spare_bytes(work)
     spare = work.slicer.spare_bytes(work.tier, work.received.trainable)

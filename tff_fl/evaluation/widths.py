@@ -1,7 +1,7 @@
 """The models of a submodel run: the server's, and one of each client width."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ class Widths:
 
     def __init__(self, tiers: Units, rules: RuleChain) -> None:
         self._tiers, self._spec, self._rules = tiers, tiers.model_spec, rules
-        self._names = list(map(tiers.name, tiers.tiers))
+        self._names = tiers.tier_names()
         self._narrow: dict[str, tuple[int, ModelFn]] = {}
         for tier, name in enumerate(self._names):
             self._narrow.setdefault(name, (tier, self._finished_fn(tier)))
@@ -42,14 +42,12 @@ class Widths:
             return model_fn
         return lambda: self._spec.wrap(tiers.finished(tier, build_model(model_fn, 0).parts.model))
 
-    def facts(self) -> dict[str, Any]:
-        """The fields of a `ProcessInfo` that concern submodels."""
+    def facts(self, inner_tier: Callable[[int], int]) -> dict[str, Any]:
+        """The fields of a `ProcessInfo` for the models. `inner_tier` is the round's slicer's."""
         tiers = self._tiers
         return {
             "variants": self._variants,
-            "tier_names": self._names,
-            "plans": tiers.asked_plans,
-            "trained_part": self._trained_part,
+            "trained_part": lambda training: self._trained_part(set(map(inner_tier, training))),
             "summary": lambda: "\n".join(tiers.summary()),  # Counting operations takes time.
         }
 

@@ -14,7 +14,7 @@ from tff_fl.client.messages import PartialUpload, Upload
 from tff_fl.client.slicer import Slicer
 from tff_fl.client.spec import Delta
 from tff_fl.client.upload import held_in
-from tff_fl.rounds.tracing import at_clients, plain_computation, specs_of, type_of
+from tff_fl.rounds.tracing import at_clients, plain_computation, specs_of, type_of, zeros
 from tff_fl.slicing.slicers.rows import Rows
 from tff_fl.slicing.slicers.units import Units
 
@@ -219,10 +219,7 @@ def _build_fold(
     specs = relaxed(tf.nest.map_structure(tf.TensorSpec.from_tensor, traced.structured_outputs))
     sums_type = type_of(specs)
 
-    def nothing(spec: tf.TensorSpec) -> tf.Tensor:
-        return tf.zeros([size or 0 for size in spec.shape], spec.dtype)
-
-    zero = plain_computation(lambda: tf.nest.map_structure(nothing, specs))
+    zero = plain_computation(lambda: zeros(specs))
     accumulate = plain_computation(sums_type, upload_type)(
         lambda s, u: (add_client or add)(s, traced(u))
     )

@@ -140,4 +140,5 @@ def at_clients(member: Any) -> tff.FederatedType:
 
 
 def zeros(specs: Any) -> Any:
-    return tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), specs)
+    """An axis of unknown length is empty."""
+    return tf.nest.map_structure(lambda x: tf.zeros([n or 0 for n in x.shape], x.dtype), specs)

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,10 +13,11 @@ from tff_fl.client.model import ClientModel
 from tff_fl.client.rule import Rule
 from tff_fl.client.rule_client import RuleClient
 from tff_fl.client.spec import ModelFn, ModelSpec, ModelWeights, build_model
-from tff_fl.selections.base import ByGroup
 from tff_fl.slicing.exits import exit_names, up_to_exit
 from tff_fl.slicing.inner import Inner
-from tff_fl.slicing.slicers.units import TIER, TierKeeps, Units
+from tff_fl.slicing.plan import SubmodelPlan
+from tff_fl.slicing.slicers.by_tier import Share, WeightsByTier
+from tff_fl.slicing.slicers.units import TierKeeps
 
 Exits = int | Sequence[int]
 
@@ -29,8 +30,8 @@ class ExitLosses(Rule):
         return tf.cast(tf.add_n([client.loss(each) for each in client.exits]), loss.dtype)
 
 
-class Depth(Units):
-    """Submodels that end at an exit. A client's list of weights is empty beyond it."""
+class Depth(WeightsByTier):
+    """Submodels that end at an exit."""
 
     def __init__(
         self, spec: ModelSpec, keep: TierKeeps | None, exits: Exits, **of_units: Any
@@ -53,12 +54,12 @@ class Depth(Units):
         self._counts = [int(counts[tier if is_listed else 0]) for tier in self.tiers]
         self._has_keep = has_keep
         self._models = {n: up_to_exit(spec.keras_model, n) for n in sorted(set(self._counts))}
-        self._levels: dict[int, list[int]] = collections.defaultdict(list)
-        needs = [(n, set(map(id, model.weights))) for n, model in self._models.items()]
-        for at, weight in enumerate(spec.order):
-            # By the fewest exits of a tier that holds the weight.
-            fewest = next((n for n, own in needs if id(weight) in own), len(self._names) + 1)
-            self._levels[fewest].append(at)
+        place_of = {id(weight): at for at, weight in enumerate(spec.order)}
+        self._places = [[place_of[id(w)] for w in self._models[n].weights] for n in self._counts]
+        held, by_holders = list(map(set, self._places)), collections.defaultdict(list)
+        for at in place_of.values():
+            by_holders[tuple(at in own for own in held)].append(at)
+        self.shares = [Share({at: at for at in own}, tiers) for tiers, own in by_holders.items()]
 
     @property
     def slices_differ(self) -> bool:
@@ -77,6 +78,9 @@ class Depth(Units):
     def name(self, tier: int) -> str:
         return f"{super().name(tier)}_" * self._has_keep + f"exits_{self._counts[tier]}"
 
+    def recorded_plans(self) -> Sequence[SubmodelPlan]:
+        return super().recorded_plans() if self._has_keep else ()
+
     def summary(self) -> list[str]:
         lines = super().summary() if self._has_keep else []
         for count, model in self._models.items():
@@ -89,63 +93,8 @@ class Depth(Units):
     def can_measure(self, tier: int, other: int) -> bool:
         return self.fits_in(tier, other) and self._counts[tier] <= self._counts[other]
 
-    def cut(self, tier: int, weights: ModelWeights, chosen: ByGroup) -> tuple[ModelWeights, Any]:
-        return self._cut_with_tier(tier, weights, chosen)
-
-    def _gather(self, flat: list[Any], indices: Any) -> list[Any]:
-        return self._by_level(
-            super()._gather, flat, indices, lambda weight: [0] * weight.shape.rank
-        )
-
-    def _scatter(self, flat: list[Any], indices: Any) -> list[Any]:
-        return self._by_level(super()._scatter, flat, indices, lambda weight: weight.shape)
-
-    def _by_level(
-        self,
-        move: Callable[[list[Any], Any], list[Any]],
-        flat: list[Any],
-        indices: Any,
-        absent: Callable[[tf.Variable], Any],
-    ) -> list[Any]:
-        """Moves the weights that the client holds. The others are zeros of the shape `absent`."""
-        result: dict[int, Any] = {}
-        for fewest, level in self._levels.items():
-            places = [at for at in level if flat[at] is not None]
-
-            def moved(places: list[int] = places) -> dict[int, Any]:
-                own = move([x if at in places else None for at, x in enumerate(flat)], indices)
-                return {at: own[at] for at in places}
-
-            def zeros(places: list[int] = places) -> dict[int, Any]:
-                order = self.spec.order
-                return {at: tf.zeros(absent(order[at]), order[at].dtype) for at in places}
-
-            holds = self._holds(fewest, indices)
-            if not places or any(0 in flat[at].shape for at in places):
-                holds = False
-            if isinstance(holds, bool):
-                result |= moved() if holds else zeros()
-            else:
-                result |= tf.cond(holds, moved, zeros)
-        return [result.get(at) for at in range(len(flat))]
-
-    def _holds(self, fewest: int, indices: Any) -> Any:
-        """Whether the client has so many exits: a tensor, unless the trace knows it."""
-        by_tier = [count >= fewest for count in self._counts]
-        if (tier := tf.get_static_value(indices[TIER])) is not None:
-            return by_tier[int(tier)]
-        return by_tier[0] if len(set(by_tier)) == 1 else tf.gather(by_tier, indices[TIER])
-
-    def _held(self, indices: Any) -> list[Any]:
-        masks = super()._held(indices)
-        for fewest, places in self._levels.items():
-            for at in places:
-                masks[at] &= self._holds(fewest, indices)
-        return masks
-
     def places(self, tier: int) -> list[int]:
-        place_of = {id(weight): at for at, weight in enumerate(self.spec.order)}
-        return [place_of[id(weight)] for weight in self._models[self._counts[tier]].weights]
+        return self._places[tier]
 
     def parameters(self, tier: int) -> list[int]:
         held = set(self.places(tier))

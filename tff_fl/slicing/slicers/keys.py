@@ -95,7 +95,7 @@ class KeyedTable:
         self.is_asked = subclasses.overrides(selection, Selection, "request")
         first = int(getattr(table.reader, "mask_zero", False))
         self.always = sorted(
-            {*range(first), *([] if keys.oov_row is None else _oov(table, keys, first))}
+            {*range(first), *([] if keys.oov_row is None else _oov(table, keys.oov_row, first))}
         )
         losses = spec.model.objective.losses  # TFF's wrapper may have one for all outputs.
         for at in table.outputs:
@@ -242,19 +242,15 @@ class KeyedTable:
             return tf.identity(tf.cast(tokens, tf.int32))
 
 
-def _oov(table: Table, keys: Keys, first: int) -> list[int]:
+def _oov(table: Table, row: int, first: int) -> list[int]:
     if not table.is_embedding:
         raise ValueError(f"{table.name!r} is no Embedding, so it has no oov_row. Leave that out.")
-    if (
-        keys.oov_row is None
-        or not is_integer(keys.oov_row)
-        or not first <= keys.oov_row < table.rows
-    ):
+    if not is_integer(row) or not first <= row < table.rows:
         raise ValueError(
-            f"oov_row is {keys.oov_row!r}; give a row of {table.name!r} from {first} to "
+            f"oov_row is {row!r}; give a row of {table.name!r} from {first} to "
             f"{table.rows - 1}{' (mask_zero keeps row 0 for padding)' if first else ''}."
         )
-    return [int(keys.oov_row)]
+    return [int(row)]
 
 
 def _words_in(bags: tf.Tensor | tf.SparseTensor) -> tf.Tensor:

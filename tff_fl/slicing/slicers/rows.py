@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tff_fl._internal import keras_state, private_api
+from tff_fl._internal.choices import keep_name
 from tff_fl._internal.tensors import along, of_unknown_length, places_among, summed_at, with_shape
 from tff_fl.client.held_classes import HeldClasses
 from tff_fl.client.keras_model import KerasModel
@@ -42,6 +43,7 @@ class Rows(Slicer):
     """
 
     selects_by_data = True
+    tables: list[KeyedTable]
 
     def __init__(
         self,
@@ -100,6 +102,13 @@ class Rows(Slicer):
     # What the parts are like.
 
     @property
+    def without_keys(self) -> Slicer:
+        return self.inner
+
+    def recorded_plans(self) -> Sequence[SubmodelPlan]:
+        return self.inner.recorded_plans()
+
+    @property
     def cuts_classes(self) -> bool:
         return bool(self._cut_outputs)
 
@@ -138,6 +147,15 @@ class Rows(Slicer):
         return self.inner.chances(self.inner_tier(tier))
 
     # Tiers.
+
+    def tier_names(self) -> Sequence[str]:
+        """They have the counts of keys only if the units do not tell the tiers apart."""
+        if len(set(of_units := self.inner.tier_names())) >= self.listed_tiers:
+            return of_units
+        counts = ({x.table.name: x.count(tier) for x in self.tables} for tier in self.tiers)
+        if not self.inner.listed_tiers:
+            return list(map(keep_name, counts))
+        return [f"{name}_{keep_name(own)}" for name, own in zip(of_units, counts, strict=True)]
 
     def inner_tier(self, tier: int) -> int:
         return tier if self.inner.listed_tiers else 0

@@ -1,6 +1,6 @@
 """Layers that exist once for each size of client, as in FjORD and NeFL (arXiv 2308.07761)."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -8,17 +8,15 @@ import tensorflow as tf
 from tff_fl._internal import private_api
 from tff_fl.client.layer_names import weights_of_layers
 from tff_fl.client.model import ClientModel
-from tff_fl.client.spec import ModelFn, ModelWeights, Weights
-from tff_fl.selections.base import ByGroup
+from tff_fl.client.spec import ModelFn, ModelWeights
 from tff_fl.slicing.inner import Inner
-from tff_fl.slicing.slicers.units import TIER, Units
+from tff_fl.slicing.slicers.by_tier import Share, WeightsByTier
 
 
-class TierLayers(Units):
+class TierLayers(WeightsByTier):
     """Submodels in which each size of client, an *owner*, has its own copy of some layers.
 
-    The model's own weights are the widest tier's. The others' copies follow them in the list. A
-    client's list is as long as the server's, and is empty where it holds no copy.
+    The model's own weights are the widest tier's. The others' copies follow them in the list.
     """
 
     def __init__(self, *of_units: Any, names: Sequence[str], with_narrower: bool) -> None:
@@ -51,6 +49,11 @@ class TierLayers(Units):
             for tier in self.tiers
         ]
         self.spec = self.spec.with_copies_of(self.by_tier * (len(self._slots) - 1))
+        shared = {at: at for at in range(self._count) if at not in self._places}
+        self.shares = [Share(shared, [True] * len(sizes))]
+        for owner, slots in self._slots.items():
+            places = dict(zip(slots, self._places, strict=True))
+            self.shares.append(Share(places, [owner in own for own in self._fetched], sizes[owner]))
 
     def why_chances_are_unknown(self) -> str:
         if self._with_narrower and not self._cycle and self.chooser.selection.draws_evenly:
@@ -70,16 +73,14 @@ class TierLayers(Units):
     def _own_layers(self, tier: int, flat: list[Any]) -> list[Any]:
         return _filled(self._shared(flat), self._copy(self._owners[tier], flat))
 
-    def cut(self, tier: int, weights: ModelWeights, chosen: ByGroup) -> tuple[ModelWeights, Any]:
-        return self._cut_with_tier(tier, weights, chosen)
-
     def model(self, tier: int, indices: Any, model_fn: ModelFn | None = None) -> ClientModel:
         model = super().model(tier, indices, model_fn)
         own = self.model_spec.flat(model.variables)
 
         def copy_for(owner: int) -> Iterator[tf.Variable]:
-            for at, empty in zip(self._places, self._empty(), strict=True):
-                shape = self._shapes(owner)[at] if owner in self._fetched[tier] else empty.shape
+            for at in self._places:
+                shape = self._shapes(owner)[at]
+                shape = shape if owner in self._fetched[tier] else (0,) * len(shape)
                 yield tf.Variable(tf.zeros(shape, own[at].dtype), constraint=own[at].constraint)
 
         with private_api.outside_the_trace():
@@ -104,56 +105,6 @@ class TierLayers(Units):
                 "Give the rule's class `trains_narrower: ClassVar[bool] = True`."
             )
         return _filled(inner.gather(shared), copy)
-
-    def _gather(self, flat: list[Any], indices: Any) -> list[Any]:
-        return self._each_copy(super()._gather, flat, indices, self._empty)
-
-    def _scatter(self, flat: list[Any], indices: Any) -> list[Any]:
-        def zeros() -> Weights:
-            return [tf.zeros(weight.shape, weight.dtype) for weight in self.by_tier]
-
-        return self._each_copy(super()._scatter, flat, indices, zeros)
-
-    def _each_copy(
-        self,
-        move: Callable[[list[Any], Any], list[Any]],
-        flat: list[Any],
-        indices: Any,
-        absent: Callable[[], Weights],
-    ) -> list[Any]:
-        """Moves the shared weights and the copies that the client holds. Others are `absent`."""
-
-        def moved(owner: int) -> Weights:
-            copy = self._copy(owner, flat)
-            if any(tf.TensorShape(x.shape).num_elements() == 0 for x in self._of_copy(copy)):
-                return absent()
-            return self._of_copy(move(copy, self._first(owner, indices)))
-
-        def if_held(owner: int) -> Weights:
-            if (tier := tf.get_static_value(indices[TIER])) is not None:
-                return moved(owner) if owner in self._fetched[int(tier)] else absent()
-            return tf.cond(self._holds(owner, indices), lambda: moved(owner), absent)
-
-        copies = {owner: if_held(owner) for owner in self._slots}
-        return self._joined(move(self._shared(flat), indices), copies)
-
-    def _held(self, indices: Any) -> list[Any]:
-        copies = {}
-        for owner in self._slots:
-            masks = self._of_copy(super()._held(self._first(owner, indices)))
-            copies[owner] = [mask & self._holds(owner, indices) for mask in masks]
-        return self._joined(super()._held(indices), copies)
-
-    def _holds(self, owner: int, indices: Any) -> tf.Tensor:
-        return tf.gather([owner in fetched for fetched in self._fetched], indices[TIER])
-
-    def _first(self, owner: int, indices: Any) -> ByGroup:
-        """The units of a narrower tier's copy, which are the first of the client's."""
-        units = self._by_group(indices)
-        return {g: units[g][:n] if g in units else tf.range(n) for g, n in self.kept(owner).items()}
-
-    def _empty(self) -> Weights:
-        return [tf.zeros([0] * weight.shape.rank, weight.dtype) for weight in self.by_tier]
 
     def _shapes(self, tier: int) -> list[tuple[int, ...]]:
         return self.layout.narrow_shapes(self.layout.counts(self.plans[tier].kept))

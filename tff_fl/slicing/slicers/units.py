@@ -33,7 +33,6 @@ from tff_fl.slicing.plan import SubmodelPlan, layout_of
 from tff_fl.slicing.selection import Chooser, SelectionLike
 
 TierKeeps = Keep | Sequence[Keep]
-TIER = "tier.of.the.slice"  # Among the indices of some subclasses, beside the names of groups.
 _LARGE_WEIGHT = 2**13  # Entries. For fewer, the number of ops counts and not their size.
 _LONGEST_CYCLE = 2048  # In rounds. Rolling windows of coprime widths repeat only after millions.
 
@@ -49,6 +48,7 @@ class Units(Slicer):
 
     chooser: Chooser
     dealing: Tiers
+    adds_by_rows = True  # Whether `scatter` only follows the plan, as `sparse_rows` does.
 
     def __init__(
         self,
@@ -121,6 +121,12 @@ class Units(Slicer):
         """What columns and files call the tier."""
         return keep_name(self.keeps[tier])
 
+    def tier_names(self) -> Sequence[str]:
+        return list(map(self.name, self.tiers))
+
+    def recorded_plans(self) -> Sequence[SubmodelPlan]:
+        return self.asked_plans
+
     def parameters(self, tier: int) -> list[int]:
         """How many entries the tier's model has of each weight of the server's model."""
         counts = self.layout.counts(self.plans[tier].kept)
@@ -184,14 +190,6 @@ class Units(Slicer):
         )
         return self.gather(weights, chosen), indices
 
-    def _cut_with_tier(
-        self, tier: int, weights: ModelWeights, chosen: ByGroup
-    ) -> tuple[ModelWeights, Any]:
-        """Like `cut`, for a subclass whose indices must also say the tier."""
-        label = {TIER: tf.constant(tier)}
-        narrow, indices = Units.cut(self, tier, weights, chosen | label)
-        return narrow, collections.OrderedDict(sorted({**indices, **label}.items()))
-
     def _gather(self, flat: list[Any], indices: Any) -> list[Any]:
         return self.plans[0].gather(flat, self._marked(indices))
 
@@ -212,9 +210,9 @@ class Units(Slicer):
         """Finds the large weights of which some tier holds at most half along one axis.
 
         Returns that axis by the weight's place. Adding only a client's rows along it is quicker
-        than scattering them. A subclass that scatters in its own way has none.
+        than scattering them.
         """
-        if type(self)._scatter is not Units._scatter:
+        if not self.adds_by_rows:
             return {}
         counts, found = [self.layout.counts(self.kept(tier)) for tier in self.tiers], {}
         for at, weight in enumerate(self.layout.weights):
