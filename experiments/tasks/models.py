@@ -96,6 +96,11 @@ class ModelFlags:
         self._frozen = options.take("freeze") or []
         self._exits = options.take("exit_after") or []
         self._end = options.take("shorten_model")
+        if self._end == "" or self._end in self._exits:
+            raise ValueError(
+                f"--shorten_model={self._end} must name the layer at which the model ends, and "
+                "--exit_after only earlier ones."
+            )
         self._head = options.take("exit_head") if self._exits or self._end else None
         self._heads = {"separable": "separable_head", **built_in}
         if self._head and self._head not in self._heads and ":" not in self._head:
@@ -145,8 +150,7 @@ class ModelFlags:
                 model.set_weights(initial_weights())
             _freeze(model, self._frozen)
             model = tff_fl.models.add_adapters(model, max(self._ranks)) if self._ranks else model
-            if self._end:
-                model = tff_fl.models.shorten(model, self._end, self._exit_head())
+            model = self._shortened(model) if self._end else model
             return self._with_exits(model) if self._exits else model
 
         with private_api.fresh_layer_names():
@@ -183,6 +187,20 @@ class ModelFlags:
             return _named_factory(str(self._head), self._heads, **shapes)()
 
         return head if self._head else None
+
+    def _shortened(self, model: Any) -> Any:
+        from tff_fl.slicing.recipes import frozen_layers
+
+        try:
+            model = tff_fl.models.shorten(model, self._end, self._exit_head())
+        except ValueError as error:
+            raise ValueError(f"--shorten_model={self._end} cannot be done. {error}") from error
+        if self._frozen and not any(layer.weights for layer in frozen_layers(model)):
+            raise ValueError(
+                f"--freeze names only layers that --shorten_model={self._end} cuts off. Name "
+                "earlier ones, or leave out --freeze."
+            )
+        return model
 
     def _with_exits(self, model: Any) -> Any:
         from tff_fl.slicing.exits import exit_names

@@ -30,12 +30,26 @@ def test_published_sizes_and_stable_names(factory, at_10, at_62, hidden):
     [
         # The trainable parameters of the usual CIFAR-10 and ImageNet networks.
         (models.resnet18, (32, 32, 3), 10, 11_173_962),
+        # He et al.'s 269,722, and two shortcuts of 1 x 1 with their BatchNorm.
+        (models.resnet20_strided, (32, 32, 3), 10, 269_722 + 16 * 32 + 32 * 64 + 2 * (32 + 64)),
         (models.resnet34, (224, 224, 3), 1000, 21_797_672),
     ],
 )
 def test_resnet_sizes(factory, shape, classes, parameters):
     weights = factory(shape, classes).trainable_weights
     assert sum(weight.shape.num_elements() for weight in weights) == parameters
+
+
+@pytest.mark.slow
+def test_the_strided_resnet_halves_its_maps_and_a_separable_head_ends_at_the_same_size():
+    model = models.resnet20_strided((32, 32, 3), 10)
+    ends = [model.get_layer(f"stage_{n}_block_3_relu_2").output_shape[1:] for n in (1, 2, 3)]
+    assert ends == [(16, 16, 16), (8, 8, 32), (4, 4, 64)]
+    head = models.separable_head(ends[0], 10)
+    assert head.layers[-2].input_shape[1:] == ends[-1]
+    # DepthFL's block: two depthwise and two pointwise kernels, each pair with a BatchNorm.
+    blocks = sum(2 * 9 * n + n * n + n * 2 * n + 2 * (n + 2 * n) for n in (16, 32))
+    assert sum(w.shape.num_elements() for w in head.trainable_weights) == blocks + 64 * 10 + 10
 
 
 @pytest.mark.parametrize(

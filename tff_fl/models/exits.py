@@ -9,7 +9,7 @@ import tensorflow as tf
 from tff_fl import keras_3
 from tff_fl.slicing.exits import mean_of, up_to_exit
 from tff_fl.slicing.names import stable_names
-from tff_fl.slicing.recipes import Layer, ModelRecipe, Wire, snapshot, with_sublayers
+from tff_fl.slicing.recipes import Layer, ModelRecipe, Wire, has_graph, snapshot, with_sublayers
 
 layers = tf.keras.layers
 Head = Callable[[tuple[int, ...], int], tf.keras.Model]
@@ -19,6 +19,7 @@ _POOLS = {
     5: layers.GlobalAveragePooling3D,
 }
 _SMALLEST_MAP = 4
+_LINEAR = tf.keras.activations.linear
 
 
 def add_exits(
@@ -27,7 +28,8 @@ def add_exits(
     """Returns a model with an exit after each named layer, whose output is the mean of all exits.
 
     The model's own outputs are exits too. They are ordered by the layers before each, so a
-    builder's `exits=[1, 2, 3]` gives tiers of growing depth. The result shares `model`'s layers.
+    builder's `exits=[1, 2, 3]` gives tiers of growing depth. If `after` names all outputs but one,
+    that one is the last. The result shares `model`'s layers.
 
         model = add_exits(resnet18((32, 32, 3), 10), ["stage_2_block_2_relu_2"])
 
@@ -35,8 +37,8 @@ def add_exits(
       model: A Sequential or functional model, whose outputs have one shape.
       after: Names of layers, which may lie in a nested model. One that is an output gets no head.
       head: From an exit's input shape and the number of classes, both as for the factories here, to
-        its model. It must end as `model` does, in logits or in probabilities. By default an exit
-        takes the mean over all positions, and then a Dense layer.
+        its model. If that ends in logits and `model` in an activation, the exit gets the activation
+        too. By default an exit takes the mean over all positions, and then a Dense layer.
     """
     model = keras_3.converted(model)
     recipe, after = snapshot(model), [after] if isinstance(after, str) else list(after)
@@ -59,21 +61,23 @@ def add_exits(
             f"The model's outputs have the shapes {[tuple(each.shape) for each in exits]}, and "
             "exits must all predict the same thing. Leave out the other outputs."
         )
-    last, trunks = exits[-1], list(exits)
+    last, trunks, unnamed = exits[-1], list(exits), dict(enumerate(exits))
     for name in after:
         if len(tensors := tf.nest.flatten(made[id(named[name])])) != 1:
             raise ValueError(
                 f"The layer {name!r} gives {len(tensors)} tensors in the model's graph, and an "
                 "exit needs one. Name another, such as an Identity put after it."
             )
+        unnamed = {at: each for at, each in unnamed.items() if each is not tensors[0]}
         if not any(tensors[0] is each for each in exits):
             exits.append(_exit(f"exit_{name.replace('/', '_')}", tensors[0], last, head))
             trunks.append(tensors[0])
     if len(exits) < 2:
         raise ValueError("The model would have only its own output. Name a hidden layer in after.")
+    _require_same_ending(exits)
     start = tf.nest.pack_sequence_as(recipe.inputs, inputs)
     depths = [len(tf.keras.Model(start, trunk).layers) for trunk in trunks]
-    order = sorted(range(len(exits)), key=depths.__getitem__)
+    order = sorted(range(len(exits)), key=lambda at: ([at] == list(unnamed), depths[at]))
     return mean_of(start, [exits[at] for at in order], model.name)
 
 
@@ -82,8 +86,13 @@ def shorten(model: tf.keras.Model, after: str, head: Head | None = None) -> tf.k
 
     It shares the layers of `model` up to that one, and `head` is as for `add_exits`.
     """
-    if len(tf.nest.flatten(model.outputs)) > 1:
+    model = keras_3.converted(model)
+    if len(tf.nest.flatten(snapshot(model).outputs)) > 1:
         raise ValueError("shorten needs a model with one output. Leave out the others.")
+    if after == stable_names(model)[id(model.layers[-1])]:
+        raise ValueError(
+            f"{after!r} is the last layer, so nothing would be cut. Name an earlier one."
+        )
     return up_to_exit(add_exits(model, [after], head), 1)
 
 
@@ -141,13 +150,20 @@ def _has_modes(layer: Layer) -> bool:
 
 
 def _exit(name: str, features: Any, last: Any, head: Head | None) -> Any:
-    classes = last.shape[-1]
+    classes, ending = last.shape[-1], _activation_of(last.node.layer)
     if head:
         stack = [keras_3.converted(head(tuple(features.shape[1:]), classes))]
+        if _activation_of(stack[0]) is _LINEAR and ending not in (None, _LINEAR):
+            stack.append(layers.Activation(ending, name=f"{name}_activation"))
+    elif ending is None:
+        raise ValueError(
+            f"The model ends in a {type(last.node.layer).__name__}, so it is unknown how an exit "
+            "should end. Give a head."
+        )
     else:
         pools = last.shape.rank == 2 and features.shape.rank in _POOLS
         stack = [_POOLS[features.shape.rank](name="pool")] if pools else []
-        stack.append(layers.Dense(classes, _activation_of(last.node.layer), name=f"{name}_dense"))
+        stack.append(layers.Dense(classes, ending, name=f"{name}_dense"))
     output = tf.keras.Sequential([layers.Input(features.shape[1:]), *stack], name)(features)
     if not output.shape.is_compatible_with(last.shape):
         raise ValueError(
@@ -157,15 +173,26 @@ def _exit(name: str, features: Any, last: Any, head: Head | None) -> Any:
     return output
 
 
+def _require_same_ending(exits: list[Any]) -> None:
+    """A mean of logits and probabilities means nothing, and one loss cannot fit both."""
+    lasts = (each.node.layer for each in exits)
+    known = {ending: x.name for x in lasts if (ending := _activation_of(x)) is not None}
+    if len(known) > 1:
+        found = (
+            f"{name} in {getattr(f, '__name__', type(f).__name__)}" for f, name in known.items()
+        )
+        raise ValueError(
+            f"The exits end in different activations: {' and '.join(found)}. Give them the same."
+        )
+
+
 def _activation_of(last: Layer) -> Any:
-    """How the model's last layer ends."""
-    if isinstance(last, tf.keras.Model):
+    """The function in which a layer or a model ends, or None if that is unknown."""
+    if has_graph(last):
         return _activation_of(last.layers[-1])
+    if type(last) is layers.Activation and last.activation is _LINEAR:  # It only casts.
+        before = tf.nest.flatten([node.inbound_layers for node in last.inbound_nodes[:1]])
+        return _activation_of(before[0]) if before else None
     if type(last) in (layers.Dense, layers.Activation):
         return last.activation
-    if type(last) is layers.Softmax:
-        return "softmax"
-    raise ValueError(
-        f"The model ends in a {type(last).__name__}, so it is unknown how an exit should end. "
-        "Give a head."
-    )
+    return tf.keras.activations.softmax if type(last) is layers.Softmax else None
