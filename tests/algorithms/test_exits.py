@@ -9,7 +9,9 @@ import tensorflow as tf
 import tff_fl
 from tests.algorithms import problems as p
 from tests.algorithms.problems import layers, sgd
-from tff_fl.models import add_exits
+from tests.client import plain as plain_client
+from tff_fl.client.costs import training_operations
+from tff_fl.models import add_exits, shorten
 from tff_fl.slicing.exits import exit_names
 
 SIZES = {0: 6, 1: 9, 2: 5, 4: 3}
@@ -123,6 +125,88 @@ def test_a_run_reports_and_saves_each_tiers_mean_of_exits_and_resumes(local, tmp
     assert np.isfinite(result.metrics[-1]["test_loss_personal"])
 
 
+def bare_setup(*rules):
+    """Three hidden layers without biases, which the tiers hold at 2, 4 and 8 units."""
+
+    def model_fn():
+        model = p.chain(*(layers.Dense(8, use_bias=False, name=name) for name in "abc"))
+        return p.classifier(add_exits(model, ["a", "b"]))
+
+    options = {"keep": [0.25, 0.5, 1.0], "exits": [1, 2, 3], "average": "holders"}
+    return plain_client.setup_for(*rules, model_fn=model_fn, **options)
+
+
+@pytest.mark.slow
+def test_a_client_pays_only_for_the_indices_of_its_own_layers():
+    report = plain_client.answer(bare_setup(), p.client(0, *p.examples(0, 4))).output.report[0]
+    weights, indices = 5 * 2 + (2 * 3 + 3), 2
+    assert report.bytes_down == report.bytes_up == 4 * (weights + indices + 2)
+
+
+@pytest.mark.slow
+def test_a_nested_width_costs_what_it_does_at_the_clients_own_depth():
+    def operations(units, depth):
+        hidden, heads = 5 * units + (depth - 1) * units**2, depth * units * 3
+        means = 3 * depth * (depth > 1)
+        return 3 * (2 * (hidden + heads) + 3 * depth + means)
+
+    def counted(*rules):
+        return [cost.operations for cost in training_operations(bare_setup(*rules), p.SPEC[0])]
+
+    widths = [2], [4, 2], [8, 4, 2]
+    expected = [sum(operations(units, len(own)) for units in own) for own in widths]
+    assert counted(tff_fl.rules.Nested()) == expected
+
+
+@pytest.mark.slow
+def test_each_tiers_statistics_are_measured_for_the_running_mean_on_those_who_hold_it(
+    local, tmp_path
+):
+    x, y = p.examples(0, 120)
+    owners = np.arange(120) % 4
+    data = tff_fl.data.from_arrays(x + owners[:, None], y, owners, scale_features=False)
+    process = tff_fl.build_submodel_fed_avg(
+        lambda: p.classifier(with_exits(), data.train.element_spec),
+        exits=[1, 3],
+        tier_of=tff_fl.data.ClientTiers(np.array([0, 0, 1, 1])),
+        rules=[tff_fl.rules.RunningMean(0.9)],
+        client_optimizer=sgd(0.3),
+    )
+    tff_fl.training.run(process, data, output_dir=tmp_path, total_rounds=2, clients_per_round=4)
+    for suffix, holders in ("_keep_exits_1", [0, 1, 2, 3]), ("", [2, 3]):
+        saved = tf.keras.models.load_model(tmp_path / f"model{suffix}.keras")
+        kernel, bias = saved.get_layer("block_1").get_weights()
+        seen = np.tanh(np.concatenate([data.train.arrays(id)[0] for id in holders]) @ kernel + bias)
+        p.assert_close(saved.get_layer("norm_1").get_weights()[2:], [seen.mean(0), seen.var(0)])
+
+
+def test_a_shortened_model_is_the_first_layers_and_a_head():
+    plain, x = three_blocks(), p.examples(0, 4)[0]
+    short = shorten(plain, "norm_1")
+    w = plain.get_weights()
+    hidden = np.tanh(x @ w[0] + w[1]) / np.sqrt(1 + 1e-3)
+    kernel, bias = short.layers[-1].get_weights()
+    p.assert_close(short(x), hidden @ kernel + bias)
+    assert short.count_params() == 24 + 16 + 15
+    assert short.get_layer("block_1") is plain.get_layer("block_1")
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda: [layers.Dense(3, "softmax")],
+        lambda: [layers.Dense(3), layers.Softmax()],
+        lambda: [layers.Dense(3, "softmax"), layers.Activation("linear")],
+    ],
+)
+@pytest.mark.parametrize("head", [None, tff_fl.models.mlp])
+def test_an_exit_gives_probabilities_if_the_model_does(ending, head):
+    plain = tf.keras.Sequential([layers.Input([5]), layers.Dense(4, name="early"), *ending()])
+    outputs = shorten(plain, "early", head)(p.examples(0, 4)[0]).numpy()
+    assert outputs.min() > 0
+    p.assert_close(outputs.sum(-1), np.ones(4))
+
+
 def test_exits_are_in_the_order_of_depth_and_the_output_is_their_mean():
     plain, x = three_blocks(), p.examples(0, 4)[0]
     model = add_exits(plain, ["norm_2", "block_1"])
@@ -156,16 +240,19 @@ def test_a_nested_model_is_opened_and_keeps_its_mode_and_an_exit_ends_as_the_mod
     assert heavy.get_layer("exit_pool_1").layers[0].layers[-2].input_shape == (None, 4, 4, 64)
 
 
-def two_outputs(units=p.CLASSES):
+def two_outputs(units=p.CLASSES, activation=None, head_layers=0):
     inputs = layers.Input([p.FEATURES])
     hidden = layers.Dense(4)(inputs)
     late = layers.Dense(p.CLASSES, name="late")(layers.Dense(4)(hidden))
-    return tf.keras.Model(inputs, [late, layers.Dense(units, name="early")(hidden)])
+    for _ in range(head_layers):
+        hidden = layers.Dense(2)(hidden)
+    return tf.keras.Model(inputs, [late, layers.Dense(units, activation, name="early")(hidden)])
 
 
 def test_a_models_own_outputs_become_its_exits():
     assert exit_names(add_exits(two_outputs())) == ["early", "late"]
     assert exit_names(add_exits(two_outputs(), ["early"])) == ["early", "late"]
+    assert exit_names(add_exits(two_outputs(head_layers=3), ["early"])) == ["early", "late"]
 
 
 @pytest.mark.parametrize(
@@ -180,6 +267,17 @@ def test_a_models_own_outputs_become_its_exits():
             ),
             "Give a head",
         ),
+        (lambda: add_exits(two_outputs(3, "softmax")), "late in linear and early in softmax"),
+        (
+            lambda: add_exits(
+                three_blocks(),
+                ["block_1"],
+                lambda _, classes: tf.keras.Sequential([layers.Dense(classes, "softmax")]),
+            ),
+            "exit_block_1 in softmax",
+        ),
+        (lambda: shorten(two_outputs(), "early"), "a model with one output"),
+        (lambda: shorten(three_blocks(), "block"), "no layer 'block'"),
         (lambda: build(exits=[1, 4]), "of the model's 3 exits"),
         (lambda: build(keep=[0.5, 1.0]), "exits has 3 tiers, and keep has 2"),
         (lambda: build(tier_layers=["norm_1"]), "does not combine with tier_layers"),

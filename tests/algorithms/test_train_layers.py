@@ -11,6 +11,8 @@ import tensorflow_federated as tff
 import tff_fl
 from tests.algorithms import problems as p
 from tests.algorithms.problems import layers, sgd
+from tests.client import plain as plain_client
+from tff_fl.client.costs import training_operations
 from tff_fl.client.slicer import Slicer
 from tff_fl.client.spec import ModelSpec
 from tff_fl.client.trained_layers import LayerChoice
@@ -98,6 +100,23 @@ def test_an_optimizers_own_decay_moves_no_frozen_layer(local):
     p.assert_identical([*found.trainable[:2], *found.trainable[4:]], expected.non_trainable)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("choice", "layer"), [(Last(1), 2), (by_id, 1)])
+def test_a_frozen_layers_decay_counts_in_no_clipping_and_gathers_no_momentum(choice, layer):
+    rules = tff_fl.rules.WeightDecay(0.5), tff_fl.rules.ClipGradients(0.2)
+    setup = plain_client.setup_for(*rules, train_layers=choice, client_optimizer=sgd(0.3, 0.9))
+    start, (x, y) = setup.slicer.spec.keras_model.get_weights(), p.examples(1, 12)
+    weights, speeds, trained = start, [0] * 6, np.repeat(np.arange(3) == layer, 2)
+    for at in range(0, 12, p.BATCH):
+        found = p.numpy_gradients(weights, x[at : at + p.BATCH], y[at : at + p.BATCH])
+        found = [t * (g + 0.5 * w) for t, g, w in zip(trained, found, weights, strict=True)]
+        factor = min(1, 0.2 / np.sqrt(sum(np.sum(g**2) for g in found)))
+        speeds = [0.9 * v + factor * g for v, g in zip(speeds, found, strict=True)]
+        weights = [w - 0.3 * v for w, v in zip(weights, speeds, strict=True)]
+    delta = plain_client.answer(setup, p.client(1, x, y)).output.update.delta.trainable
+    p.assert_close(delta, list(map(np.subtract, weights, start)))
+
+
 def test_a_normalisation_goes_with_its_own_layer_and_draws_are_even():
     def model_fn():
         inputs = layers.Input([p.FEATURES])
@@ -171,6 +190,17 @@ def test_memory_counts_an_optimizers_slots_and_a_rules_states():
     assert memory(tff.learning.optimizers.build_adam(0.1)) == plain + 2 * model
     # Its own variate, the server's, their difference, and the sum of its gradients.
     assert memory(sgd(0.1), rules=[tff_fl.rules.Scaffold()], population=4) == plain + 4 * model
+
+
+@pytest.mark.slow
+def test_a_personal_model_costs_all_its_layers():
+    options = {"model_fn": bare_fn, "train_layers": Last(1), "population": 2}
+    setup = plain_client.setup_for(tff_fl.rules.Ditto(), **options)
+    plain_client.answer(setup, p.client(0, *p.examples(0, 4)))
+    [cost] = training_operations(setup, p.SPEC[0])
+    assert cost.operations == (np.array([1, 1, 2]) + 3) @ PRODUCTS
+    # The weights, the copy received, the gradients and the personal model; the outputs; a flag.
+    assert cost.memory(10) == 4 * (4 * PRODUCTS.sum() // 2 + 10 * (5 + 2 * (8 + 6 + 3))) + 1
 
 
 @pytest.mark.slow

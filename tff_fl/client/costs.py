@@ -30,28 +30,38 @@ def training_operations(
 
 def client_costs(setup: ClientSetup, x_spec: Any) -> Callable[[int, int, int], Cost]:
     """From a tier, a round and a client's id to its cost, with the layers that it then trains."""
-    costs, seed = functools.lru_cache(4096)(_Costs(setup, x_spec, None)), setup.slicer.spec.seed
+    costs, seed = _Costs(setup, x_spec), setup.slicer.spec.seed
     return lambda tier, number, id: costs(tier, setup.layers.untrained(tier, number, id, seed))
+
+
+def forward_costs(setup: ClientSetup, x_spec: Any) -> list[Cost]:
+    """The cost of a pass without gradients, by tier."""
+    return [_Costs(setup, x_spec).of_model(tier, None) for tier in setup.slicer.tiers]
 
 
 class _Costs:
     """A tier's cost, with what its optimizer and its rules add."""
 
-    def __init__(self, setup: ClientSetup, x_spec: Any, cost_of: CostOf | None) -> None:
+    def __init__(self, setup: ClientSetup, x_spec: Any, cost_of: CostOf | None = None) -> None:
         self._setup, self._x_spec, self._cost_of = setup, x_spec, cost_of
         self._models = functools.cache(setup.slicer.trained_models)
-        self._of_model = functools.lru_cache(4096)(self._count)
+        self.of_model = functools.lru_cache(4096)(self._count)
 
     def __call__(self, tier: int, untrained: frozenset[int]) -> Cost:
-        setup, rules = self._setup, [each.rule for each in self._setup.rules.bound]
-        own, *narrower = (self._of_model(t, untrained) for t in (tier, *setup.slicer.inside(tier)))
-        passes = sum(rule.forward_passes() for rule in rules)
-        forward = self._of_model(tier, None) if passes else own
+        setup, bound = self._setup, self._setup.rules.bound
+        own = self.of_model(tier, untrained)
+        # A second model that a rule trains has no frozen layers.
+        whole = self.of_model(tier, frozenset()) if any(x.trains_aside for x in bound) else own
+        nests = any(each.rule.trains_narrower for each in bound)
+        asks = nests or any(each.has("operations") for each in bound)
+        narrower = [self.of_model(tier, untrained, t) for t in setup.slicer.inside(tier) if asks]
+        passes = sum(each.rule.forward_passes() for each in bound)
+        forward = self.of_model(tier, None) if passes else own
 
         def operations(batches: int) -> float:
             """For one example and so many batches."""
-            its, *others = (each.operations_for(1, batches) for each in (own, *narrower))
-            added = sum(rule.operations(its, others) for rule in rules)
+            its, aside, *others = (x.operations_for(1, batches) for x in (own, whole, *narrower))
+            added = sum(x.rule.operations(aside if x.trains_aside else its, others) for x in bound)
             return float(its + added + passes * forward.operations_for(1, batches))
 
         cost = dataclasses.replace(
@@ -59,30 +69,29 @@ class _Costs:
         )
         if self._cost_of:
             return cost
-        trained = [weight for weight, is_trained in self._weights(tier, untrained) if is_trained]
-        slots = setup.optimizer.slot_bytes(trained) if setup.optimizer else 0
-        nested = narrower if any(rule.trains_narrower for rule in rules) else []
         return dataclasses.replace(
             cost,
-            example_bytes=own.example_bytes + sum(each.example_bytes for each in nested),
-            fixed_bytes=own.fixed_bytes + slots + setup.rule_bytes.get(tier, 0),
+            example_bytes=whole.example_bytes + sum(x.example_bytes for x in narrower if nests),
+            fixed_bytes=whole.fixed_bytes + setup.rule_bytes.get(tier, 0),
         )
 
-    def _count(self, tier: int, untrained: frozenset[int] | None) -> Cost:
-        """That of the model alone. For None, it is of the forward pass."""
-        models = self._models(tier)
+    def _count(
+        self, tier: int, untrained: frozenset[int] | None, narrower: int | None = None
+    ) -> Cost:
+        """That of the model and its optimizer. For None, it is of the forward pass."""
+        models, optimizer = self._models(tier, narrower), self._setup.optimizer
         if untrained is None:
             return training_cost(models, self._x_spec, lambda _: 1)
         if self._cost_of:
             return self._cost_of(models, self._x_spec)
-        frozen = {id(weight) for weight, trains in self._weights(tier, untrained) if not trains}
-        return training_cost(models, self._x_spec, untrained=frozen)
-
-    def _weights(self, tier: int, untrained: frozenset[int]) -> list[tuple[tf.Variable, bool]]:
-        """The trainable weights of the tier's models, each with whether it is trained."""
-        pairs = []
-        for model in self._models(tier):
+        trained, frozen = [], set()
+        for model in models:
             trainable = set(map(id, model.trainable_weights))
-            places = zip(self._setup.slicer.places(tier), model.weights, strict=True)
-            pairs += [(w, at not in untrained) for at, w in places if id(w) in trainable]
-        return pairs
+            for at, weight in zip(self._setup.slicer.places(tier), model.weights, strict=True):
+                if at in untrained:
+                    frozen.add(id(weight))
+                elif id(weight) in trainable:
+                    trained.append(weight)
+        cost = training_cost(models, self._x_spec, untrained=frozen)
+        slots = optimizer.slot_bytes(trained) if optimizer else 0
+        return dataclasses.replace(cost, fixed_bytes=cost.fixed_bytes + slots)

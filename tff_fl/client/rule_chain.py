@@ -48,6 +48,7 @@ class BoundRule:
         # A sum and a count for each metric that its clients report. Tracing adds them.
         self.tallies: dict[str, tf.Variable] = {}
         self.counted: set[str] = set()  # Those of them that are sums, and not means.
+        self.trains_aside = False  # Whether `client.train` steps all weights. Tracing finds it.
 
     def first_state(self, hook: Callable[[Weights], Any], weights: Weights) -> Any:
         """What `client_state` or `server_state` gives, with any plain draws from the seed."""

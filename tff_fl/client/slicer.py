@@ -207,7 +207,7 @@ class Slicer:
         """An upload without what need not travel."""
         return upload
 
-    def traffic(self, received: Slice, upload: Any) -> tuple[Any, Any]:
+    def traffic(self, tier: int, received: Slice, upload: Any) -> tuple[Any, Any]:
         """The tensors that went down, and those that go up."""
         return received, upload
 
@@ -226,8 +226,11 @@ class Slicer:
         """Builds a model of the tier's size, as its clients train it."""
         return self.spec.model_fn
 
-    def trained_models(self, tier: int) -> list[tf.keras.Model]:
-        """Models like those that a client steps for each batch, to count what they cost."""
+    def trained_models(self, tier: int, narrower: int | None = None) -> list[tf.keras.Model]:
+        """Models like those that a client steps for each batch, to count what they cost.
+
+        With a `narrower` tier from `inside`, they have its units, and the client's layers and rows.
+        """
         return [self.spec.keras_model]
 
     def narrower_model(

@@ -199,7 +199,8 @@ def fetched(work: ClientWork, upload: Any = ()) -> tuple[tf.Tensor, tf.Tensor, A
     shared = spec.with_changed(
         received.weights, local.left_out_of(spec.changeable(received.weights))
     )
-    got, sent = map(size_in_bytes, work.slicer.traffic(received._replace(weights=shared), upload))
+    travelled = work.slicer.traffic(work.tier, received._replace(weights=shared), upload)
+    got, sent = map(size_in_bytes, travelled)
     # A keyed table's rows differ from round to round, so a device cannot have them beforehand.
     untrained = enumerate(spec.without(work.received, work.slicer.fetched_by, None).non_trainable)
     frozen = [x for at, x in untrained if at not in spec.statistic_positions and x is not None]

@@ -106,6 +106,8 @@ class ClientWork:
             self._running, given = (hook, rule), value
             value = rule.call(hook, self.clients[rule], *((*fixed, given) if arguments else ()))
             order.check(hook, rule, given, value)
+            if hook == "gradients":  # Or a frozen layer's decay would count in a later clipping.
+                value = self._zero_if_frozen(value)
             if hook == "batch" and self.slicer.cuts_classes and not is_passed_on(value.y, given.y):
                 raise ValueError(
                     f"The rule {rule.name} changes the labels, after a client has fetched the "
@@ -144,7 +146,7 @@ class ClientWork:
             if self.rules.has("gradients"):
                 gradients = self.call("gradients", self._dense(gradients))
             slots = self.optimizer.step(slots, variables, [gradients[at] for at in places])
-            if self.rules.has("gradients") or not self.optimizer.rests_without_gradient(variables):
+            if not self.optimizer.rests_without_gradient(variables):
                 for at in (at for at in places if flags[at] is not True):
                     value = tf.where(flags[at], every[at], self.received.trainable[at])
                     every[at].assign(value, read_value=False)
@@ -342,6 +344,7 @@ class ClientWork:
                 "as only."
             )
         stepped = [variables[at] for at in places]
+        rule.trains_aside |= only is None and not self.is_evaluation
 
         def step(slots: Any, batch: Batch, _: Progress) -> Any:
             gradients = self.model.gradients(batch, measured=False)
@@ -367,11 +370,16 @@ class ClientWork:
 
         assert self.batch is not None
         hook = changed if self.rules.has("loss") else None
-        flags = self.is_trained
-        found = self.model.gradients(self.batch, hook, measured=self.is_measured, only=flags)
+        return self._zero_if_frozen(
+            self.model.gradients(self.batch, hook, measured=self.is_measured, only=self.is_trained)
+        )
+
+    def _zero_if_frozen(self, gradients: list[Any]) -> list[Any]:
         return [
             each if flag is True else tf.where(flag, each, tf.zeros([], each.dtype))
-            for flag, each in zip(flags or [True] * len(found), found, strict=True)
+            for flag, each in zip(
+                self.is_trained or [True] * len(gradients), gradients, strict=True
+            )
         ]
 
     def _kept(self, carries: list[Any]) -> list[Any]:

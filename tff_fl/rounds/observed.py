@@ -14,7 +14,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_fl._internal import private_api
-from tff_fl.client import upload
+from tff_fl.client import costs, upload
 from tff_fl.client.messages import Client
 from tff_fl.client.objective import Batch, Objective
 from tff_fl.client.spec import Weights
@@ -22,7 +22,7 @@ from tff_fl.client.work import ClientWork
 from tff_fl.rounds.client_update import ClientUpdate
 from tff_fl.rounds.round import Round
 from tff_fl.runtime.by_default import by_default_local
-from tff_fl.slicing.operations import Cost, training_cost
+from tff_fl.slicing.operations import Cost
 from tff_fl.stores.client_states import ClientStates
 
 
@@ -64,8 +64,7 @@ class Observer:
 
     def forward_costs(self, x_spec: Any) -> list[Cost]:
         """Counts what a poll's forward pass costs each tier."""
-        models = map(self._setup.slicer.trained_models, self._setup.slicer.tiers)
-        return [training_cost(each, x_spec, passes=lambda _: 1) for each in models]
+        return costs.forward_costs(self._setup, x_spec)
 
     @functools.cached_property
     def _next(self) -> tff.Computation:

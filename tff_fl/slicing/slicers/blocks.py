@@ -155,7 +155,7 @@ class Blocks(Units):
         pairs = zip(self._holders(tier).trainable, weights, strict=True)
         return [int(np.broadcast_to(n == 0, w.shape).sum()) * w.dtype.size for n, w in pairs]
 
-    def trained_models(self, tier: int) -> list[tf.keras.Model]:
+    def trained_models(self, tier: int, narrower: int | None = None) -> list[tf.keras.Model]:
         return [self._block_plan.submodel()] * self._counts[tier]
 
     def _has_several(self, tier: int) -> bool:

@@ -9,10 +9,12 @@ import tensorflow as tf
 
 from tff_fl._internal.checks import is_integer
 from tff_fl.client.keras_model import KerasModel
+from tff_fl.client.messages import Slice
 from tff_fl.client.model import ClientModel
 from tff_fl.client.rule import Rule
 from tff_fl.client.rule_client import RuleClient
 from tff_fl.client.spec import ModelFn, ModelSpec, ModelWeights, build_model
+from tff_fl.slicing import axes
 from tff_fl.slicing.exits import exit_names, up_to_exit
 from tff_fl.slicing.inner import Inner
 from tff_fl.slicing.plan import SubmodelPlan
@@ -99,6 +101,14 @@ class Depth(WeightsByTier):
     def parameters(self, tier: int) -> list[int]:
         held = set(self.places(tier))
         return [count * (at in held) for at, count in enumerate(super().parameters(tier))]
+
+    def traffic(self, tier: int, received: Slice, upload: Any) -> tuple[Any, Any]:
+        """The indices of a group beyond the client's exits need not travel."""
+        held = (axis for at in self.places(tier) for axis in self.layout.weights[at])
+        runs = {run for axis in held for run in axes.runs(axis)}
+        beyond = {name for name, of in self._fields.items() if self.layout.groups[of] not in runs}
+        indices = [own for name, own in received.indices.items() if name not in beyond]
+        return received._replace(indices=indices), upload and upload._replace(indices=indices)
 
     def model(self, tier: int, indices: Any, model_fn: ModelFn | None = None) -> ClientModel:
         own = self.fitted(model_fn or self.model_fn(tier), tier, indices)

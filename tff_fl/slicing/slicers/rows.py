@@ -376,7 +376,7 @@ class Rows(Slicer):
         indices = KeyedIndices(upload.indices.units, keys, [])
         return Upload(self._mapped(upload.delta, used_rows), upload.weight, indices)
 
-    def traffic(self, received: Slice, upload: Any) -> tuple[Any, Any]:
+    def traffic(self, tier: int, received: Slice, upload: Any) -> tuple[Any, Any]:
         sent = upload and upload._replace(indices=upload.indices._replace(chances=[]))
         return received._replace(indices=received.indices.units), (received.indices.keys, sent)
 
@@ -409,9 +409,9 @@ class Rows(Slicer):
 
         return keyed_model_fn
 
-    def trained_models(self, tier: int) -> list[tf.keras.Model]:
+    def trained_models(self, tier: int, narrower: int | None = None) -> list[tf.keras.Model]:
         with private_api.eagerly(), keras_state.initializers_seeded(0):
-            [model] = self.inner.trained_models(self.inner_tier(tier))
+            [model] = self.inner.trained_models(self.inner_tier(tier), narrower)
             if model is self.spec.keras_model:
                 model = build_model(self.spec.model_fn, 0).parts.model
             keyed_model.shorten(model, self.tables, tier, None)

@@ -290,8 +290,8 @@ class Units(Slicer):
 
         return narrow_model_fn
 
-    def trained_models(self, tier: int) -> list[tf.keras.Model]:
-        return [self.finished(tier, self.plans[tier].submodel())]
+    def trained_models(self, tier: int, narrower: int | None = None) -> list[tf.keras.Model]:
+        return [self.finished(tier, self.plans[tier if narrower is None else narrower].submodel())]
 
     def finished(self, tier: int, model: tf.keras.Model) -> tf.keras.Model:
         """The tier's plain model, from one of its width that has all layers."""
