@@ -23,9 +23,10 @@ from .tasks.model_fns import predictor_fn
 if TYPE_CHECKING:
     from tff_fl.data import FederatedData
 
-_CNNS = "cnn", "cnn_batch_norm", "cnn_dropout", "cnn_wide"
+_CNNS = "cnn", "cnn_batch_norm", "cnn_centred", "cnn_dropout", "cnn_wide", "cnn_wide_torch"
 MODELS = {name: name for name in (*_CNNS, "mlp", "resnet18", "resnet20_strided", "resnet34")}
-MODELS["2nn"] = "two_nn"
+MODELS |= {"2nn": "two_nn", "2nn_centred": "two_nn_centred"}
+_SCALING_PIXELS = "2nn_centred", "cnn_centred", "cnn_wide", "cnn_wide_torch"
 _NAMED_DATA = ", ".join(["digits", "emnist", *KERAS_DATA])
 _CHOICES = f"{', '.join(MODELS)}, module:factory, a .keras file"
 GROUPS = {
@@ -54,9 +55,9 @@ def train(options: Options) -> None:
         is_rescaled = (
             data.settings.get("scale_channels") or data.settings.get("scale_pixels") is False
         )
-        if model == "cnn_wide" and is_rescaled:
+        if model in _SCALING_PIXELS and is_rescaled:
             raise ValueError(
-                "--model=cnn_wide scales its pixels itself, from 0 to 1. Leave out "
+                f"--model={model} scales its pixels itself, from 0 to 1. Leave out "
                 "--scale_channels and --noscale_pixels."
             )
         outputs = data.num_classes or data.train.element_spec[1].shape[-1]

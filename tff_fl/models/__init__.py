@@ -4,6 +4,7 @@ Classifiers give logits, and every hidden layer has a stable name.
 """
 
 from tff_fl.models.adapters import add_adapters, merge_adapters
+from tff_fl.models.as_published import cnn_centred, cnn_wide_torch, two_nn_centred
 from tff_fl.models.conversion import as_tf_keras, assign_weights
 from tff_fl.models.exits import add_exits, separable_head, shorten
 from tff_fl.models.factories import (
@@ -31,8 +32,10 @@ __all__ = [
     "bag_of_words",
     "cnn",
     "cnn_batch_norm",
+    "cnn_centred",
     "cnn_dropout",
     "cnn_wide",
+    "cnn_wide_torch",
     "gru",
     "lstm",
     "merge_adapters",
@@ -45,4 +48,5 @@ __all__ = [
     "separable_head",
     "shorten",
     "two_nn",
+    "two_nn_centred",
 ]
