@@ -33,6 +33,7 @@ from tff_fl.client.messages import Client as Client
 from tff_fl.client.rule import Rule as Rule
 from tff_fl.evaluation.batch_norm import recompute_batch_norm as recompute_batch_norm
 from tff_fl.evaluation.process import build_evaluation as build_evaluation
+from tff_fl.rounds.bare_datasets import compose_client_data as compose_client_data
 from tff_fl.rounds.info import ProcessInfo as ProcessInfo
 from tff_fl.rounds.privacy import Privacy as Privacy
 from tff_fl.samplers.base import Sampler as Sampler

@@ -19,13 +19,6 @@ def test_a_users_own_process_starts_from_the_given_keras_weights(local, tmp_path
     p.assert_close(result.model.get_weights(), weights)
 
 
-@pytest.mark.slow
-def test_a_process_of_bare_datasets_is_refused(tmp_path):
-    theirs = tff.learning.algorithms.build_weighted_fed_avg(p.mlp_fn, p.sgd(0.1))
-    with pytest.raises(TypeError, match="bare datasets"):
-        runs.run(theirs, runs.small_data(), tmp_path, 1, model_fn=p.mlp_fn)
-
-
 class Scale(p.layers.Layer):
     def __init__(self, factors):
         super().__init__()

@@ -26,6 +26,7 @@ _STATEFUL = re.compile(
     r"|(Parameterized)?TruncatedNormal|SampleDistortedBoundingBox(V2)?"
     r"|(Uniform|LogUniform|\w+Unigram)CandidateSampler"
 )
+_OF_A_GENERATOR = re.compile(r"Rng\w*Skip|Stateful(?!PartitionedCall)\w+")
 _FAR_AHEAD = 2**62
 _OWN_STATE = "seeded_state"  # TensorFlow names that of any other generator "StateVar".
 
@@ -58,7 +59,7 @@ class _CountingSource(_Source):
     """Counts its draws as the graph runs, so that each turn of a loop gets new ones."""
 
     _ENTERS = (control_flow.ControlFlowFuncGraph,)
-    is_aside = False
+    is_aside = has_drawn = False
 
     @functools.cached_property
     def counters(self) -> tf.Variable:
@@ -68,7 +69,7 @@ class _CountingSource(_Source):
 
     def next_seed(self) -> tf.Tensor:
         assert self.key is not None
-        place = 2 + self.is_aside
+        place, self.has_drawn = 2 + self.is_aside, True
         counts = tf.identity(self.counters.assign_add(tf.one_hot(place, 4, dtype=tf.int64)))
         return seeds.extended(self.key(), counts[0], counts[1], counts[place])
 
@@ -122,6 +123,18 @@ def own_generator() -> tf.random.Generator:
     return tf.random.Generator(state=state, alg="philox")
 
 
+def has_drawn() -> bool:
+    """Whether the `computation` has a plain draw so far, or one from a generator, as dropout's."""
+    source = _thread.source
+    assert isinstance(source, _CountingSource)
+    return source.has_drawn or any(_OF_A_GENERATOR.fullmatch(op) for op, _ in _ops(source.graph))
+
+
+def follows_no_seed(op: str) -> bool:
+    """Whether this kind of op gives other numbers in every process."""
+    return op == "Timestamp" or bool(_STATEFUL.fullmatch(op))
+
+
 def _current_graph() -> Any:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
@@ -143,9 +156,7 @@ def _require_all_seeded(graph: Any) -> None:
             "Your code draws from a tf.random.Generator, which would give every client the same "
             "numbers in every round. Call tf.random.normal and the like, which follow the seed."
         )
-    functions = (function.cached_definition.node_def for function in graph._functions.values())
-    own = ((op.type, op.name) for op in graph.get_operations())
-    for kind, name in itertools.chain(own, ((n.op, n.name) for body in functions for n in body)):
+    for kind, name in _ops(graph):
         if _STATEFUL.fullmatch(kind):
             raise ValueError(
                 f"The op {name} ({kind}) cannot follow the seed, so the run would not repeat. Draw "
@@ -153,6 +164,13 @@ def _require_all_seeded(graph: Any) -> None:
                 "or poisson, outside any tf.function or SavedModel of your own. Only a model, a "
                 "loss and a rule may draw in a tf.while_loop."
             )
+
+
+def _ops(graph: Any) -> Iterator[tuple[str, str]]:
+    """The kind and the name of each op in a graph and in its functions."""
+    yield from ((op.type, op.name) for op in graph.get_operations())
+    for function in graph._functions.values():
+        yield from ((node.op, node.name) for node in function.cached_definition.node_def)
 
 
 def _shuffled(value: Any, seed: tf.Tensor) -> tf.Tensor:

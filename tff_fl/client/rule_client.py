@@ -41,6 +41,7 @@ class RuleClient:
     @property
     def id(self) -> tf.Tensor:
         """The client's place among all clients of the data, an int32."""
+        self._work.setup.readers_of_ids.append(f"the rule {self._rule.name}")
         return self._work.id
 
     @property

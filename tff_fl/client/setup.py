@@ -33,6 +33,7 @@ class ClientSetup:
       train: Takes the place of `ClientWork.train`, and likewise sets the work's `progress`.
       layers: The `LayerChoice` of `train_layers`, if there is one.
       rule_bytes: By tier, the size of what the rules hold at a client. Tracing finds it.
+      readers_of_ids: The names of what depends on the client's id in its work, likewise.
     """
 
     slicer: Slicer
@@ -42,6 +43,7 @@ class ClientSetup:
     train: Callable[[Any], Weights] | None = None
     layers: Any = None
     rule_bytes: dict[int, int] = dataclasses.field(default_factory=dict)
+    readers_of_ids: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def sends_masks(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from tff_fl._internal import autograph, private_api, raw_draws, seeds, subclasses
+from tff_fl._internal.tensors import ops_behind
 from tff_fl.client.rule import Rule
 from tff_fl.client.rule_client import RuleClient
 from tff_fl.client.slicer import Slicer
@@ -51,6 +52,11 @@ class LayerChoice:
     def varies(self) -> bool:
         """Whether some tier's layers depend on the round or the client."""
         return len(self._fixed) < len(self._traces)
+
+    @property
+    def reads_id(self) -> bool:
+        """Whether some tier's layers depend on the client."""
+        return any(each.inputs[1].op in ops_behind(each.outputs) for each in self._traces)
 
     def by_weight(self, tier: int, number: Any, client_id: Any, seed: int) -> list[Any]:
         """For each trainable weight whether the client trains it: a bool, or a scalar tensor."""
@@ -100,7 +106,8 @@ class TrainedLayers(Rule):
     trains_part: ClassVar[bool] = True
 
     def begin(self, client: RuleClient) -> None:
-        client.train_only(self.choice.by_weight(client.tier, client.round, client.id, self.seed))
+        id = client.id if self.choice.reads_id else tf.constant(0)
+        client.train_only(self.choice.by_weight(client.tier, client.round, id, self.seed))
 
 
 def _layer_of_weights(model: tf.keras.Model) -> dict[int, Layer]:

@@ -1,10 +1,11 @@
 """Reads data sets, and deals their examples to clients. See docs/data.md."""
 
+from tff_fl.data.client_data import from_client_data, open_client_data
 from tff_fl.data.clients.federated_data import FederatedData
 from tff_fl.data.clients.population import Population
 from tff_fl.data.clients.scaling import Scaling
 from tff_fl.data.devices import ClientTiers, Devices
-from tff_fl.data.in_memory import from_arrays, from_client_data
+from tff_fl.data.in_memory import from_arrays
 from tff_fl.data.interactions.interaction_data import InteractionData
 from tff_fl.data.interactions.loading import load_interactions
 from tff_fl.data.loading import from_frame, load
@@ -36,4 +37,5 @@ __all__ = [
     "load_series",
     "load_speeches",
     "load_text",
+    "open_client_data",
 ]

@@ -1,18 +1,18 @@
-"""Makes clients of arrays, with one or several inputs and outputs, and of TFF's ClientData."""
+"""Makes clients of arrays, with one or several inputs and outputs."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
 import tree
 
-from tff_fl._internal.checks import first_line, listed, refuse_given
+from tff_fl._internal.checks import listed, refuse_given
 from tff_fl.data.clients.classes import settle_labels
 from tff_fl.data.clients.dealing import deal
 from tff_fl.data.clients.examples import Parts
@@ -25,11 +25,7 @@ from tff_fl.data.options import Options
 from tff_fl.data.schemas import columns
 from tff_fl.data.schemas.schema import Schema
 
-if TYPE_CHECKING:
-    import tensorflow_federated as tff
-
 Arrays: TypeAlias = npt.ArrayLike | Sequence[npt.ArrayLike] | Mapping[str, npt.ArrayLike]
-_USUAL_KEYS = {"x_key": ("x", "pixels", "image"), "y_key": ("y", "label")}
 
 # With as many entries in x as in y, a list could also be one of examples.
 _MOST_DOUBTFUL_PARTS = 4
@@ -121,80 +117,6 @@ def from_arrays(
     weights = None if sample_weight is None else _read_weights(raw, sample_weight, outputs)
     raw.parts = Parts(inputs, outputs, weights, names)
     return deal(raw, options)
-
-
-def from_client_data(
-    train: tff.simulation.datasets.ClientData,
-    test: tff.simulation.datasets.ClientData | None = None,
-    *,
-    x_key: str | None = None,
-    y_key: str | None = None,
-    **options: Any,
-) -> FederatedData:
-    """Reads a `tff.simulation.datasets.ClientData` of single examples into memory.
-
-    Args:
-      train: Its elements are `(x, y)` pairs or mappings.
-      test: The test examples. By default a seeded fifth of each client's.
-      x_key: The inputs' key in a mapping. By default "x", "pixels" or "image".
-      y_key: The label's key. By default "y" or "label".
-      **options: Those of `from_arrays`, from `task` on, and `schema` and `private`.
-    """
-    import tensorflow as tf
-
-    batches: list[tuple[Any, ...]] = []
-    for is_test, split in enumerate([train] if test is None else [train, test]):
-        keys = _keys(split.element_type_structure, x_key=x_key, y_key=y_key)
-        for name in split.client_ids:
-            dataset = split.create_tf_dataset_for_client(name).batch(1024)
-            try:
-                batches += [(name, is_test, *(b[key].numpy() for key in keys)) for b in dataset]
-            except tf.errors.InvalidArgumentError as error:
-                raise ValueError(
-                    f"Cannot read client {name!r} ({first_line(error)}); "
-                    "give all its examples one shape."
-                ) from error
-    if len({(x.shape[1:], x.dtype, y.shape[1:]) for *_, x, y in batches}) != 1:
-        raise ValueError(
-            "The ClientData is empty, or its examples differ in shape or type; "
-            "make them alike with its preprocess method."
-        )
-    names, marks, x, y = zip(*batches, strict=True)
-    sizes = [len(batch) for batch in y]
-    return from_arrays(
-        np.concatenate(x),
-        np.concatenate(y),
-        np.array(names, object).repeat(sizes),
-        is_test=None if test is None else np.repeat(marks, sizes),
-        **options,
-    )
-
-
-def _keys(element: Any, **given: str | None) -> list[Any]:
-    keys: list[Any] = []
-    if isinstance(element, Mapping):
-        for option, key in given.items():
-            found = [name for name in ([key] if key else _USUAL_KEYS[option]) if name in element]
-            if len(found) != 1:
-                raise ValueError(f"Set {option} to one of the elements' keys: {listed(element)}.")
-            keys += found
-    elif isinstance(element, tuple) and len(element) == 2:
-        refuse_given("(x, y) pairs", **given)
-        keys = [0, 1]
-    import tensorflow as tf
-
-    specs = [element[key] for key in keys]
-    if not specs or not all(isinstance(spec, tf.TensorSpec) for spec in specs):
-        raise ValueError(
-            "The ClientData's elements must be (x, y) pairs or mappings of tensors; "
-            "convert them with its preprocess method."
-        )
-    if all(spec.shape.rank and spec.shape[0] is None for spec in specs):
-        raise ValueError(
-            "The ClientData's elements are batches, or of unknown length; give single examples "
-            "of one shape, as with preprocess(lambda dataset: dataset.unbatch())."
-        )
-    return keys
 
 
 def _column_names(array: Any) -> tuple[str, ...] | None:

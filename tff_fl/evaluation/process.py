@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_fl._internal import raw_draws
 from tff_fl.client.messages import Client
 from tff_fl.client.model import ClientModel
 from tff_fl.client.spec import ModelFn, ModelSpec, ModelWeights
 from tff_fl.rounds import routing
+from tff_fl.rounds.bare_datasets import taking_datasets
 from tff_fl.rounds.metrics import finalize
 from tff_fl.rounds.server import constants_of
 from tff_fl.rounds.tracing import (
@@ -42,6 +44,7 @@ def build_evaluation(model_fn: ModelFn, *, seed: int = 0) -> tff.learning.templa
     `metrics["cumulative"]` over those of every call since `set_model_weights`, so that a large test
     set can come in parts. `metrics["per_client"]` holds `id` and each metric as vectors, by id.
     No client is dropped: an empty one has NaN for its own metrics and adds nothing to the rest.
+    Bare datasets serve too, and their ids are then their places in the list.
 
     Args:
       model_fn: Builds a new Keras model and returns `tff.learning.models.from_keras_model(...)`.
@@ -50,13 +53,14 @@ def build_evaluation(model_fn: ModelFn, *, seed: int = 0) -> tff.learning.templa
     spec = ModelSpec(model_fn, seed)
     weights_type = type_of(spec.weight_specs)
 
-    model = ClientModel(model_fn)
+    model, reader_of_ids = ClientModel(model_fn), None
 
     @local_computation(weights_type, client_type(spec.input_spec))
     def measure(weights: ModelWeights, client: Client) -> Any:
-
+        nonlocal reader_of_ids
         model.load(weights, spec.seed, 0, client.id)
         model.evaluate(client.data)
+        reader_of_ids = "the model's random draw" if raw_draws.has_drawn() else None
         sums = model.metrics()
         return sums, collections.OrderedDict(id=client.id, **finalize(spec, sums))
 
@@ -95,5 +99,7 @@ def build_evaluation(model_fn: ModelFn, *, seed: int = 0) -> tff.learning.templa
     set_weights = plain_computation(state_type, weights_type)(
         lambda _, weights: EvaluationState(weights, zeros(sum_specs))
     )
-    parts = initialize, next_round, get_weights, set_weights
-    return tff.learning.templates.LearningProcess(*map(by_default_local, parts))
+    accessors = map(by_default_local, (get_weights, set_weights))
+    return tff.learning.templates.LearningProcess(
+        by_default_local(initialize), taking_datasets(next_round, reader_of_ids), *accessors
+    )

@@ -11,6 +11,7 @@ import tensorflow_federated as tff
 
 from tff_fl.client.messages import Client, Slice
 from tff_fl.client.spec import ModelWeights
+from tff_fl.rounds.bare_datasets import with_ids
 from tff_fl.rounds.info import ProcessInfo
 from tff_fl.rounds.process import weight_accessors
 from tff_fl.rounds.round import Round
@@ -54,6 +55,7 @@ class BufferedProcess:
         )
         self._get_weights, self._set_weights = weight_accessors(self._initialize, the_round.setup)
         self.info, self._by_data = info, the_round.setup.slicer.selects_by_data
+        self._reader_of_ids = the_round.reader_of_ids
 
     def initialize(self) -> BufferedState:
         return _with_versions(self._initialize(), {})
@@ -82,6 +84,7 @@ class BufferedProcess:
           downloaded: For each, the round whose weights it got. By default this one.
           awaited: The rounds, up to this one, that a later call will name in `downloaded`.
         """
+        clients = with_ids(clients, self._reader_of_ids)
         now, weights = int(state.next_round), state.global_model_weights
         began = [now] * len(clients) if downloaded is None else list(map(int, downloaded))
         if len(began) != len(clients):

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_fl._internal import raw_draws
 from tff_fl.client.messages import Summand
 from tff_fl.client.setup import ClientSetup
 from tff_fl.client.upload import client_result
@@ -30,7 +31,14 @@ class ClientUpdate:
     def _traced_passes(self) -> tuple[tff.Computation, tff.Computation | None]:
         """A client's computation, and the one that follows it if a rule sums over the cohort."""
         setup = self.setup
-        first = self.traced(lambda inputs: client_result(setup, inputs))
+
+        def work(inputs: Any, total: Any = None) -> Any:
+            result = client_result(setup, inputs, total)
+            if raw_draws.has_drawn():
+                setup.readers_of_ids.append("dropout, or another random draw,")
+            return result
+
+        first = self.traced(lambda inputs: work(inputs))
         answer = first.type_signature.result
         if answer.python_container is not Summand:
             return first, None
@@ -40,7 +48,7 @@ class ClientUpdate:
                 "the cohort, so one client's data would reach the others' updates, and epsilon "
                 "would not hold. Leave out the rule or the noise."
             )
-        return first, self.traced(lambda x, total: client_result(setup, x, total), answer.values)
+        return first, self.traced(lambda inputs, total: work(inputs, total), answer.values)
 
     def traced(self, work: Callable[..., Any], *others: tff.Type) -> tff.Computation:
         """A computation that takes a client's `inputs`, and then any others."""

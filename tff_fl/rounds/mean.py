@@ -77,7 +77,19 @@ def build_mean(
     def contribution(upload: Upload) -> _Sums:
         return _weighed(upload, scatter, held(upload) if held else ())
 
-    return _build_fold(upload_type, contribution, _added, _mean_of)
+    if len(upload_type.indices):  # A narrow update must not grow before it has left its client.
+        return _build_fold(upload_type, contribution, _added, _mean_of)
+
+    # Unlike a fold of our own, TFF can compile this to its DistributeAggregateForm.
+    traced = autograph.traced(contribution, specs_of(upload_type))
+    weigh = plain_computation(upload_type)(lambda upload: traced(upload))
+    finish = plain_computation(weigh.type_signature.result)(_mean_of)
+
+    @tff.federated_computation(at_clients(upload_type))
+    def mean(updates: tff.Value) -> tff.Value:
+        return tff.federated_map(finish, tff.federated_sum(tff.federated_map(weigh, updates)))
+
+    return mean
 
 
 def _build_mean_of_units(

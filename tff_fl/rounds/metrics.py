@@ -9,9 +9,11 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_fl.client.messages import Report
+from tff_fl.client.messages import Report, UpdateSize
 from tff_fl.client.spec import ModelFn, ModelSpec
-from tff_fl.rounds.tracing import local_computation, plain_computation, specs_of, zeros
+from tff_fl.rounds.tracing import local_computation, plain_computation
+
+_WORD = 2**32
 
 
 def finalize(spec: ModelSpec, sums: Any) -> collections.OrderedDict[str, Any]:
@@ -61,39 +63,47 @@ def summarised(
 
     @local_computation(extra.type_signature.member)
     def summarise(values: Any) -> Any:
-        tiers: Any = values["_total"]
-        if isinstance(tiers, Report):
-            total, metrics = tiers, summary(tiers)
-        else:
-            total = functools.reduce(_added, tiers)
-            metrics = summary(total)
+        tiers, rank = values["_total"]
+        metrics = summary(tf.nest.map_structure(lambda *x: functools.reduce(tf.add, x), *tiers))
+        if reports.type_signature.member.python_container is not Report:
             metrics["tiers"] = [summary(tier) for tier in tiers]
         metrics.update((name, values[name]) for name in others)
         if not private:  # They would give one client away.
-            trained = total.metrics["loss"][1] > 0
-            metrics["largest_update_norm"] = tf.where(trained, total.size.norm, float("nan"))
-            metrics["largest_update_client"] = tf.where(trained, total.size.client, -1)
+            metrics["largest_update_norm"], metrics["largest_update_client"] = _size_of(rank)
         return metrics
 
     return tff.federated_map(summarise, extra)
 
 
 def _total(reports: tff.Value) -> tff.Value:
-    report_type = reports.type_signature.member
-    nothing = plain_computation(lambda: zeros(specs_of(report_type)))
-    add = plain_computation(report_type, report_type)(
-        lambda a, b: _added(a, b) if isinstance(a, Report) else list(map(_added, a, b))
-    )
-    keep = plain_computation(report_type)(lambda total: total)
-    return tff.federated_aggregate(reports, nothing(), add, add, keep)
+    """The reports' sum, and the highest `_rank` among them, each as a list by tier.
+
+    TFF cannot compile a `federated_aggregate` to its DistributeAggregateForm.
+    """
+
+    @plain_computation(reports.type_signature.member)
+    def split(given: Any) -> Any:
+        tiers = [given] if isinstance(given, Report) else given
+        highest = functools.reduce(tf.maximum, map(_rank, tiers))
+        return [tier._replace(size=()) for tier in tiers], highest
+
+    parts = tff.federated_map(split, reports)
+    return tff.federated_zip((tff.federated_sum(parts[0]), tff.federated_max(parts[1])))
 
 
-def _added(left: Report, right: Report) -> Report:
-    """Of equal updates the lower id's is the larger, so that the cohort's order has no say."""
-    a, b = left.size, right.size
-    trained = [side.metrics["loss"][1] > 0 for side in (left, right)]
-    larger = (b.norm > a.norm) | (tf.equal(b.norm, a.norm) & (b.client < a.client))
-    size = tf.nest.map_structure(
-        functools.partial(tf.where, trained[1] & (larger | ~trained[0])), b, a
-    )
-    return tf.nest.map_structure(tf.add, left, right)._replace(size=size)
+def _rank(report: Report) -> tf.Tensor:
+    """An update's norm and client in one number, which is negative if the client did not train.
+
+    Norms are ordered as their bits are. Of equal updates the lower id's ranks higher, so that the
+    cohort's order has no say.
+    """
+    bits = tf.cast(tf.bitcast(report.size.norm, tf.int32), tf.int64)
+    rank = bits * _WORD + (tf.int32.max - tf.cast(report.size.client, tf.int64))
+    return tf.where(report.metrics["loss"][1] > 0, rank, -1)
+
+
+def _size_of(rank: tf.Tensor) -> UpdateSize:
+    """Undoes `_rank`. If no client trained, the norm is NaN and the client is -1."""
+    norm = tf.bitcast(tf.cast(rank // _WORD, tf.int32), tf.float32)
+    client = tf.cast(tf.int32.max - rank % _WORD, tf.int32)
+    return UpdateSize(tf.where(rank < 0, float("nan"), norm), tf.where(rank < 0, -1, client))

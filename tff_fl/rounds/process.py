@@ -14,6 +14,7 @@ from tff_fl._internal.tensors import Tensors
 from tff_fl.client.messages import Client
 from tff_fl.client.setup import ClientSetup
 from tff_fl.client.spec import ModelWeights
+from tff_fl.rounds.bare_datasets import taking_datasets, with_ids
 from tff_fl.rounds.info import ProcessInfo
 from tff_fl.rounds.round import Round
 from tff_fl.rounds.tracing import local_computation, plain_computation
@@ -36,7 +37,7 @@ def learning_process(
       next_round: Takes the state and `{Client}@CLIENTS`, and returns a `LearningProcessOutput`.
       info: What `training.run` should know.
     """
-    return with_info(initialize, next_round, *weight_accessors(initialize), info)
+    return with_info(initialize, next_round, *weight_accessors(initialize), info, "your own round")
 
 
 def around(the_round: Round, info: ProcessInfo) -> Any:
@@ -55,7 +56,7 @@ def around(the_round: Round, info: ProcessInfo) -> Any:
     next_round = the_round.computation(
         lambda state, clients: output(*the_round(state, clients)[:2])
     )
-    return as_built(with_info(initialize, next_round, *accessors, info))
+    return as_built(with_info(initialize, next_round, *accessors, info, the_round.reader_of_ids))
 
 
 def as_built(built: Built) -> Built:
@@ -75,12 +76,16 @@ def with_info(
     get_weights: tff.Computation,
     set_weights: tff.Computation,
     info: ProcessInfo,
+    reader_of_ids: str | None,
 ) -> tff.learning.templates.LearningProcess:
+    """A process that carries `info`. Without a `reader_of_ids`, it also takes bare datasets."""
+    for computation in initialize, next_round, get_weights, set_weights:
+        by_default_local(computation)
     process = tff.learning.templates.LearningProcess(
-        *map(by_default_local, (initialize, next_round, get_weights, set_weights))
+        initialize, taking_datasets(next_round, reader_of_ids), get_weights, set_weights
     )
     # The computations carry it too, into any process that is put together from them.
-    process.info = next_round.info = get_weights.info = info
+    process.info = process.next.info = next_round.info = get_weights.info = info
     return process
 
 
@@ -147,7 +152,9 @@ class StatefulProcess(Generic[State]):
         self, state: State, clients: Sequence[Client]
     ) -> tff.learning.templates.LearningProcessOutput:
         """One round. If it fails, the store still serves `state`."""
-        clients = list(map(_as_client, clients))
+        clients = list(
+            map(_as_client, with_ids(list(clients), "the state that a rule keeps on clients"))
+        )
         ids = [int(client.id) for client in clients]
         if repeated := [i for i, count in collections.Counter(ids).items() if count > 1]:
             raise ValueError(

@@ -17,6 +17,7 @@ from tff_fl.rounds.select import select_for
 from tff_fl.rounds.server import Server, build_hooks_step
 from tff_fl.rounds.tracing import at_clients, client_type, plain_computation, type_like, type_of
 from tff_fl.runtime.by_default import by_default_local
+from tff_fl.slicing.slicers.rows import Rows
 
 
 class RoundOutput(NamedTuple):
@@ -35,6 +36,20 @@ class Round:
         self.mean = aggregation
         self.server = server
         self.initialize = server.build_initialize(aggregation.initialize, setup)
+
+    @property
+    def reader_of_ids(self) -> str | None:
+        """Names something that makes the round's result depend on the clients' ids, if any does."""
+        slicer = self.setup.slicer
+        tables = slicer.tables if isinstance(slicer, Rows) else ()
+        parts = {
+            "the dealing of tiers": slicer.listed_tiers > 1,
+            "the selection": slicer.chooser and "client_id" in slicer.chooser.reads,
+            "the choice of keys": any(keyed.is_asked or keyed.table.outputs for keyed in tables),
+            "the robust aggregator, which puts the updates in order,": self.mean.robust,
+        }
+        readers = [name for name, reads in parts.items() if reads] + self.setup.readers_of_ids
+        return readers[0] if readers else None
 
     def __call__(self, state: tff.Value, clients: tff.Value, own_states: Any = None) -> RoundOutput:
         slices, changes = self.select(state, clients)

@@ -15,7 +15,8 @@ _GROWTH = 4
 
 def deliver(select_fn: tff.Computation, at_server: tff.Value, ids: tff.Value) -> tff.Value:
     """Gives each client `select_fn(at_server, id)`, and nothing else of `at_server`."""
-    keys = tff.federated_map(plain_computation(np.int32)(lambda i: i[tf.newaxis]), ids)
+    # Where ids play no part, they may all be -1.
+    keys = tff.federated_map(plain_computation(np.int32)(lambda i: tf.maximum([i], 0)), ids)
     bound = tff.federated_value(np.int32(MAX_ID + 1), tff.SERVER)
     unwrap = plain_computation(tff.SequenceType(select_fn.type_signature.result))(
         lambda sequence: sequence.get_single_element()

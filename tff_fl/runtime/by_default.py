@@ -6,7 +6,7 @@
 import contextlib
 import contextvars
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tff_fl import runtime
@@ -29,16 +29,20 @@ def noting_calls() -> "Iterator[list[tuple[tff.Computation, Any]]]":
         _CALLS.reset(token)
 
 
-def by_default_local(computation: "tff.Computation") -> "tff.Computation":
+def by_default_local(
+    computation: "tff.Computation", prepare: Callable[[Any], Any] = lambda argument: argument
+) -> "tff.Computation":
     """Has each call of one of our computations run in a block of `runtime.local_by_default`.
 
-    The worker of TFF's default context would listen on every interface.
+    The worker of TFF's default context would listen on every interface. `prepare` may change a
+    call's packed argument.
     """
     import tensorflow_federated as tff
 
     from tff_fl._internal import private_api
 
     def invoke(comp: tff.Computation, arg: Any) -> Any:
+        arg = prepare(arg)
         if (calls := _CALLS.get()) is not None:
             calls.append((comp, arg))
         with runtime.local_by_default():

@@ -1,6 +1,7 @@
 """Refuses a process or a model that cannot train on a run's data, before the run begins."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from tff_fl._internal import private_api
 from tff_fl.client.messages import Client
 from tff_fl.client.spec import ModelFn, ModelSpec
 from tff_fl.data import FederatedData
-from tff_fl.data.clients.population import spaced_examples
+from tff_fl.data.clients.population import spaced_examples, with_named_batches
 from tff_fl.rounds.info import Process, ProcessInfo, Trained, Variant, info_of, whole_model
 
 _METHODS = {
@@ -43,13 +44,6 @@ def require_process(process: Process, sets_weights: bool) -> None:
             raise TypeError(
                 f"The process, a {type(process).__name__}, has no method {name}. Add it: {duty}."
             )
-    if isinstance(process.next, tff.Computation) and isinstance(
-        process.next.type_signature.parameter[1].member, tff.SequenceType
-    ):
-        raise TypeError(
-            "This process takes bare datasets, as TFF's own do, and run() gives it Client(id, "
-            "data). Build it with tff_fl.build_fed_avg or another of our builders."
-        )
 
 
 def info_for(process: Process, model_fn: ModelFn | None) -> ProcessInfo:
@@ -74,13 +68,27 @@ def info_for(process: Process, model_fn: ModelFn | None) -> ProcessInfo:
     return dataclasses.replace(info, model_fn=model_fn)
 
 
-def require_fit(spec: ModelSpec, data: FederatedData) -> None:
+def with_batches_for(spec: ModelSpec, info: ProcessInfo, data: FederatedData) -> FederatedData:
+    """The data, whose training batches are mappings of "x" and "y" if the model's are.
+
+    Refuses a model that does not fit the data.
+    """
+    wanted = spec.input_spec
+    is_named = isinstance(wanted, Mapping) and wanted.keys() == {"x", "y"} and not info.personal
+    _require_fit(spec, data, (wanted["x"], wanted["y"]) if is_named else wanted)
+    if is_named:
+        data = copy.copy(data)  # Unlike `dataclasses.replace`, it keeps the source's digest.
+        object.__setattr__(data, "train", with_named_batches(data.train, wanted))
+    return data
+
+
+def _require_fit(spec: ModelSpec, data: FederatedData, wanted: Any) -> None:
     """Refuses a model that cannot take the data's batches, or has too few outputs for them."""
-    wanted, given = spec.input_spec, data.train.element_spec
+    given = data.train.element_spec
     if not isinstance(wanted, tuple | list) or not _are_compatible(wanted, given):
         raise ValueError(
-            f"The model's input_spec is {wanted} and the data's batches are {given}. Pass "
-            "input_spec=data.train.element_spec."
+            f"The model's input_spec is {spec.input_spec} and the data's batches are {given}. Pass "
+            "input_spec=data.train.element_spec, or preprocess a ClientData to suit the model."
         )
     x, classes = spaced_examples(data.test, 1, 1)[0], data.num_classes
     shape = tf.nest.flatten(spec.keras_model(x, training=False))[0].shape

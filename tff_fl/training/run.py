@@ -9,13 +9,13 @@ import numpy as np
 from tff_fl import runtime
 from tff_fl._internal import durable
 from tff_fl.client.spec import ModelFn, ModelSpec, ModelWeights
-from tff_fl.data import Devices, FederatedData
+from tff_fl.data import Devices
 from tff_fl.data.schemas import schema
 from tff_fl.rounds.info import Process, ProcessInfo
 from tff_fl.samplers.base import Sampler
 from tff_fl.stores.disk import DiskStore
 from tff_fl.stores.store import Store
-from tff_fl.training import checks, privacy
+from tff_fl.training import checks, from_tff, privacy
 from tff_fl.training.callbacks import AfterRound, Callback, Callbacks, ExtraMetrics
 from tff_fl.training.cohorts import cohorts_for
 from tff_fl.training.columns import RoundColumns
@@ -34,7 +34,7 @@ from tff_fl.training.record.upgrade import Upgrade
 @runtime.local_by_default()
 def run(
     process: Process,
-    data: FederatedData,
+    data: from_tff.RunData,
     *,
     output_dir: str | os.PathLike[str],
     total_rounds: int,
@@ -76,8 +76,10 @@ def run(
     SIGINT and SIGTERM save a checkpoint, and then raise KeyboardInterrupt and SystemExit.
 
     Args:
-      process: From one of the builders, or any object with the methods of `rounds.Process`.
-      data: From `tff_fl.data`.
+      process: From one of the builders, or any object with the methods of `rounds.Process`. One of
+        TFF's own learning processes serves too, with its `model_fn`.
+      data: From `tff_fl.data`; or a `ClientData`, or a pair of one and its test data, which
+        `tff_fl.data.open_client_data` then opens.
       output_dir: New, empty, or that of the same run.
       total_rounds: A larger one extends a finished run.
       clients_per_round: By default the number that the process needs, or else up to 10.
@@ -121,6 +123,10 @@ def run(
     resumed, upgrade = path if begun else None, Upgrade(path, begun)
     info = checks.info_for(process, model_fn)
     schedule = Schedule(total_rounds, rounds_per_eval, rounds_per_checkpoint)
+    foreign = from_tff.DatasetProcess(process, info) if from_tff.takes_datasets(process) else None
+    if foreign:
+        process, info = foreign, foreign.info
+    data = from_tff.data_for(data, client_batch_size)
     store = _store(process, info, path, schedule, len(data.train))
     process, info = upgrade.process(process, info, model_fn)
     earlier = lineage.earlier_run(continues)
@@ -161,7 +167,9 @@ def run(
     saved_model.require_savable(spec.keras_model)
     if not begun:
         checks.require_suited(spec.keras_model, data, is_continued=earlier is not None)
-    checks.require_fit(spec, data)
+    if foreign:
+        foreign.require_model(spec)
+    data = checks.with_batches_for(spec, info, data)
     if isinstance(initial_weights, list):
         initial_weights = spec.view(initial_weights)
     participants = Participants(
@@ -214,6 +222,8 @@ def run(
         output.restore(state)
         del state  # Or it would stay in memory for the whole run.
         for remark in upgrade.remarks(info, data, evaluator.trained_suffix(schedule.total_rounds)):
+            output.warn(remark)
+        for remark in foreign.remarks(spec) if foreign else ():
             output.warn(remark)
         upgrade.require_same_code(output.evaluate_again, data)
         snapshot, done = output.snapshot, len(output.snapshot.rows)

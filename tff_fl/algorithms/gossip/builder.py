@@ -135,7 +135,8 @@ def build_gossip(
 
     get_weights = plain_computation(state_type)(lambda state: state.global_model_weights)
     facts["cohort_size"] = count
-    return with_info(initialize, next_round, get_weights, set_weights, ProcessInfo(**facts))
+    parts = initialize, next_round, get_weights, set_weights
+    return with_info(*parts, ProcessInfo(**facts), "gossip, in which each has its own model,")
 
 
 def _build_train(

@@ -46,6 +46,7 @@ class Population:
         self._names = names
         self._rows = Groups.of(rows)
         self._shuffles_by_name = shuffles_by_name
+        self._named_spec: Any = None  # Of the batches for training, if they are mappings.
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Without the caches.
@@ -124,7 +125,8 @@ class Population:
                 f"Client {self._names[id]!r} would train on {total:,} examples in one round, and "
                 f"{_MOST_EXAMPLES_A_ROUND:,} is the most. Ask for fewer epochs or steps."
             )
-        return self._deferred(Population._shuffled, total, int(id), batch_size, total, seed, round)
+        arguments = int(id), batch_size, total, seed, round
+        return self._deferred(Population._shuffled, total, *arguments, spec=self._named_spec)
 
     def evaluation_datasets(
         self, batch_size: int, *, by_client: bool
@@ -145,9 +147,9 @@ class Population:
         )
 
     def _deferred(
-        self, function: Callable[..., Batches], examples: int, *arguments: int
+        self, function: Callable[..., Batches], examples: int, *arguments: int, spec: Any = None
     ) -> tf.data.Dataset:
-        details = arguments, self.element_spec, examples, Population._takers
+        details = arguments, spec or self.element_spec, examples, Population._takers
         return _datasets().DeferredBatches(function, self, *details)
 
     def _takers(self) -> Takers:
@@ -219,6 +221,14 @@ def only(population: Population, is_kept: np.ndarray) -> Population:
     """Keeps the clients whose ids are marked, under the same ids."""
     rows = population._rows.only(is_kept)
     return Population(population._examples, population._names, rows, population._shuffles_by_name)
+
+
+def with_named_batches(population: Population, like: Mapping[str, Any]) -> Population:
+    """Has `dataset` give mappings of "x" and "y", whose tensors `tf.data` orders as a pair's."""
+    named = Population(*population.__reduce__()[1])
+    specs = dict(zip("xy", population.element_spec, strict=True))
+    named._named_spec = type(like)((key, specs[key]) for key in like)  # type: ignore[call-arg]
+    return named
 
 
 def spaced_examples(population: Population, clients: int, examples: int) -> tuple[Any, ...]:
