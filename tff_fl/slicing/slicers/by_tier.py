@@ -50,7 +50,8 @@ class WeightsByTier(Units):
         return self._moved(super()._scatter, flat, indices, lambda weight: weight.shape)
 
     def _held(self, indices: Any) -> list[Any]:
-        masks, at_own_width = {}, super()._held(indices)
+        masks: dict[int, Any] = {}
+        at_own_width = super()._held(indices)
         for share in self.shares:
             own = super()._held(self._units_of(share, indices)) if share.first else at_own_width
             holds = _holds(share, indices)
