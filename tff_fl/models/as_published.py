@@ -43,7 +43,9 @@ def _centred(model: tf.keras.Model) -> tf.keras.Model:
 
 
 def _redrawn(
-    model: tf.keras.Model, for_inputs: Callable[[int], dict[str, Any]], *first: layers.Layer
+    model: tf.keras.Model,
+    for_inputs: Callable[[int], dict[str, Any]],
+    *first: tf.keras.layers.Layer,
 ) -> tf.keras.Model:
     """Copies a Sequential model, with the initializers that suit the inputs of a layer's units."""
     stack = [layers.Input(model.input_shape[1:], name="x"), *first]
