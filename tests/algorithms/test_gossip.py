@@ -151,3 +151,16 @@ def test_frozen_weights_never_travel(local):
     _, metrics = p.train(process, p.cohort(dict.fromkeys(range(3), 2)))
     trainable = p.mlp().count_params() - (p.FEATURES + 1) * 8
     assert metrics["bytes_down_without_frozen"] == metrics["bytes_down"] == 6 * 4 * trainable
+
+
+@pytest.mark.slow
+def test_nodes_cost_what_as_many_clients_of_fed_avg_do(local, process, tmp_path):
+    data = tff_fl.data.from_arrays(*p.examples(0, 62), num_clients=5)
+    plain = tff_fl.build_fed_avg(p.mlp_fn, client_optimizer=sgd(RATE, MOMENTUM))
+    options = {"total_rounds": 1, "clients_per_round": 5, "count_operations": True}
+    (ours,), (theirs,) = (
+        tff_fl.training.run(each, data, output_dir=tmp_path / name, **options).metrics
+        for name, each in {"gossip": process, "plain": plain}.items()
+    )
+    assert ours["operations"] == theirs["operations"] > 0
+    assert ours["client_memory"] == theirs["client_memory"] > 0

@@ -97,7 +97,7 @@ class ProcessInfo:
     and `choices` gives what a user's `selection` and `tier_of` decide, for a run to compare.
     `tiers_of` gives the tiers of an array of ids, and `stale_statistics` says that BatchNorm's do
     not fit the weights that are evaluated. From the spec of a batch's inputs, `operations` gives
-    those of training on one example, with its memory, by tier. If they vary within a tier,
+    those of training on one example, with its memory, by tier. Where the clock cannot go by those,
     `client_costs` gives them by tier, round and id. `buffer_size` marks an asynchronous
     process, whose `next` takes so many clients, and also `downloaded` and `awaited`.
     `plans` are what `keep` came to, and `build_again` repeats the builder's call. From the tiers

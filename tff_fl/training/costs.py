@@ -13,14 +13,14 @@ class RoundCosts:
     """Gives the columns `operations` and `client_memory`, for a run with `count_operations`."""
 
     def __init__(self, info: ProcessInfo, train: Population, cohorts: Cohorts) -> None:
-        if info.operations is None:
+        if not (info.operations or info.client_costs):
             raise ValueError(
                 "This process does not say what its clients compute. Leave out count_operations."
             )
         self._info, self._train, self._cohorts = info, train, cohorts
         x_spec = train.element_spec[0]
         self._of_client = info.client_costs(x_spec) if info.client_costs else None
-        self._of_tiers = () if self._of_client else info.operations(x_spec)
+        self._of_tiers = info.operations(x_spec) if info.operations and not self._of_client else ()
 
     def __call__(self, row: Row, turn: Turn) -> Row:
         """`row` has the process's own columns."""

@@ -19,6 +19,7 @@ from tff_fl.algorithms.gossip.nodes import (
     NodeInput,
     first_weights,
     mixed,
+    node_costs,
     repeated,
     train_node,
 )
@@ -135,6 +136,7 @@ def build_gossip(
 
     get_weights = plain_computation(state_type)(lambda state: state.global_model_weights)
     facts["cohort_size"] = count
+    facts["client_costs"] = lambda x_spec: node_costs(spec, optimizer, x_spec)
     parts = initialize, next_round, get_weights, set_weights
     return with_info(*parts, ProcessInfo(**facts), "gossip, in which each has its own model,")
 

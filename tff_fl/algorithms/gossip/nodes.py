@@ -1,5 +1,6 @@
 """Gossip's nodes: their first weights, their training, and the mixing of their weights."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from tff_fl.client.model import ClientModel, counting_fold
 from tff_fl.client.optimizers import ClientOptimizer
 from tff_fl.client.spec import Delta, ModelSpec, ModelWeights, build_model
 from tff_fl.rounds.server import GRAPH_LIMIT, constants_of
+from tff_fl.slicing.operations import Cost, training_cost
 
 
 class Node(NamedTuple):
@@ -53,6 +55,13 @@ def train_node(
     after, metrics = Node(spec.changeable(model.weights()), slots), model.metrics()
     usable = tf.logical_and(work.examples > 0, all_finite([after, metrics["loss"]]))
     return chosen(usable, after, before), zeros_unless(usable, metrics), usable
+
+
+def node_costs(spec: ModelSpec, optimizer: ClientOptimizer, x_spec: Any) -> Callable[..., Cost]:
+    """What a node's training costs, which is the same for all nodes and rounds."""
+    cost = training_cost([spec.keras_model], x_spec)
+    slots = optimizer.slot_bytes(spec.variables.trainable)
+    return lambda *_: dataclasses.replace(cost, fixed_bytes=cost.fixed_bytes + slots)
 
 
 def repeated(values: Any, nodes: int) -> Any:
