@@ -26,33 +26,34 @@ validation:
   anchors: warn
 nav:
   - Overview: index.md
-  - tutorial.md
-  - glossary.md
-  - Your data: [data.md, folders.md, parquet.md, series.md, text.md, recommend.md, schema.md]
-  - Using it:
-      - runs.md
-      - keras.md
-      - keras_3.md
-      - metrics.md
-      - pretrained.md
-      - reports.md
-      - evaluation.md
-      - flags.md
-      - runtime.md
-  - Methods:
-      - methods.md
-      - algorithms.md
-      - submodels.md
-      - keys.md
-      - depth.md
-      - tiers.md
-      - slicing.md
-      - samplers.md
-      - clock.md
+  - Tutorials: [tutorial.md, tutorial_python.md]
+  - Bring your data: [data.md, text.md, recommend.md, series.md, schema.md]
+  - Bring your model: [models.md, pretrained.md]
+  - Give clients a part of it: [keys.md, submodels.md, tiers.md, depth.md]
+  - Choose how it trains:
+      - whole_models.md
+      - drift.md
+      - personalisation.md
+      - compression.md
       - robustness.md
       - privacy.md
-      - personalisation.md
-  - Your own method: [rules.md, selections.md, examples.md]
-  - Figures: [results.md, performance.md, papers.md]
-  - Reference: [api.md, commands.md, changelog.md]
+      - samplers.md
+      - clock.md
+  - Run and compare: [runs.md, metrics.md, reports.md, saved_models.md, runtime.md]
+  - Add your own method: [rules.md, selections.md, flags.md, tff.md, examples.md]
+  - Results: [results.md, performance.md]
+  - Reference:
+      - glossary.md
+      - errors.md
+      - combinations.md
+      - papers.md
+      - formats.md
+      - outputs.md
+      - costs.md
+      - keras.md
+      - slicing.md
+      - hooks.md
+      - api.md
+      - commands.md
+      - changelog.md
   - Contributing: [architecture.md, build_notes.md]

@@ -14,6 +14,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_fl
+from tests.algorithms import combination_table
 from tff_fl import aggregators, rules
 from tff_fl.rounds.personal import Examination
 from tff_fl.testing.problems import Tokens
@@ -263,3 +264,9 @@ def test_a_combination_trains_or_is_refused_with_its_reason(local, d):
         logits = process.info.personal.as_keras(state, clients[1])(x)
         loss = tf.keras.losses.sparse_categorical_crossentropy(y, logits, from_logits=True)
         assert measured["loss"] == pytest.approx(np.mean(loss), 1e-4)
+
+
+@pytest.mark.slow
+def test_the_manuals_table_is_current(local):
+    fix = "Run: python -m tests.algorithms.combination_table"
+    assert combination_table.PAGE.read_text("utf-8") == combination_table.current_page(), fix
