@@ -95,7 +95,7 @@ def test_the_auc_needs_no_scores_that_are_spread_evenly(shape, size):
 
 
 def test_tight_clusters_at_any_places_keep_the_auc_within_its_bound():
-    """Clusters may share a block, and then miss 1e-4. docs/metrics.md states both limits."""
+    """Clusters may share a block, and then miss 1e-4. docs/outputs.md states both limits."""
     labels, random = np.arange(3000) % 3 == 0, np.random.default_rng(2)
     for _ in range(12):
         clusters = random.choice([2, 5, 10, 20])

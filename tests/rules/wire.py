@@ -1,4 +1,4 @@
-"""The encodings of docs/methods.md, as real bytes. Unpacking knows only sizes and settings."""
+"""The encodings of docs/costs.md, as real bytes. Unpacking knows only sizes and settings."""
 
 import io
 

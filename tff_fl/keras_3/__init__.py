@@ -1,4 +1,4 @@
-"""Converts Keras 3's models, losses and metrics to `tf.keras`, for TFF. See docs/keras_3.md.
+"""Converts Keras 3's models, losses and metrics to `tf.keras`, for TFF. See docs/keras.md.
 
 `copying` walks a model's `graph`, and makes a Keras 2 layer for each of its `layers` and TensorFlow
 ops for its `operations`. `agreement` runs both models on random inputs, once for each architecture.

@@ -26,7 +26,7 @@ _MOST_CLASSES = 1000
 class AUC(ByClass):
     """The area under the ROC curve. It is NaN unless there are positive and negative examples.
 
-    Each class is set against all others, by its probability. docs/metrics.md bounds the error.
+    Each class is set against all others, by its probability. docs/outputs.md bounds the error.
 
     Args:
       average: "micro", "macro" or "weighted", as in scikit-learn. By default, two classes give the

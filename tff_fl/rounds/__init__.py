@@ -1,4 +1,4 @@
-"""What a round is made of, for a rule or a round of your own. See docs/rules.md."""
+"""What a round is made of, for a rule or a round of your own. See docs/hooks.md."""
 
 from tff_fl.client.layer_names import weights_of_layers
 from tff_fl.client.objective import Batch

@@ -22,7 +22,7 @@ class Oort(Sampler):
 
     A client's utility is its examples times the root mean square of their losses. Its score adds a
     bonus for not having been chosen lately, and shrinks if it is slower than the preferred time.
-    Formulas and defaults are those of the authors' code in FedScale; see docs/samplers.md.
+    Formulas and defaults are those of the authors' code in FedScale; see docs/papers.md.
 
     Attributes:
       penalty: A client that needs t seconds, over the preferred T, has its score multiplied by

@@ -91,7 +91,7 @@ class SubmodelPlan:
         return int(self._cost.operations)
 
     def training_memory(self, batch_size: int) -> int:
-        """An estimate in bytes, for plain SGD. See docs/clock.md."""
+        """An estimate in bytes, for plain SGD. See docs/costs.md."""
         return self._cost.memory(batch_size)
 
     @functools.cached_property
