@@ -1,7 +1,8 @@
 """Makes the table of docs/combinations.md from what the builders really refuse.
 
 `python -m tests.algorithms.combination_table` rewrites it. A process for each pair would take many
-minutes, so one process tries as many pairs at once as it can.
+minutes, so one process tries as many pairs at once as it can. Methods that refuse nothing are left
+to the draws of test_combinations.py.
 """
 
 import dataclasses
@@ -19,13 +20,11 @@ from tff_fl.testing.problems import Tokens
 
 PAGE = Path(__file__).parents[2] / "docs" / "combinations.md"
 HEADER = "| Method | Flag | It is refused with |\n|---|---|---|\n"
-TIERS = [{"hidden": 8}, {"hidden": 16}]
 CLIPPING = tff.aggregators.clipping_factory(1.0, tff.aggregators.MeanFactory())
 PRIVACY = tff_fl.Privacy(clip_norm=1.0, noise_multiplier=1.0, clients_per_round=4)
 # Each method's page, its flag, and its rule or a builder's arguments. Rules run in this order.
 METHODS = {
     "random submodels": ("submodels.md", "--keep=0.5", {"selection": "random"}),
-    "tiers": ("tiers.md", "--keep=0.5 --keep=1.0", {"keep": TIERS}),
     "blocks": ("submodels.md#blocks", "--selection=blocks", {"selection": "blocks"}),
     "keys": ("keys.md", "--keys", {"keys": {"words": 3}}),
     "exits": ("depth.md#exits", "--exit_after", {"exits": [1, 2]}),
@@ -39,15 +38,12 @@ METHODS = {
     "clipping": ("privacy.md#clipping", "--clip_norm", {"aggregator": CLIPPING}),
     "median": ("robustness.md", "--aggregator=median", {"aggregator": aggregators.Median()}),
     "Krum": ("robustness.md", "--aggregator=krum", {"aggregator": aggregators.Krum(0)}),
-    "attack": ("robustness.md#attacks", "--rule=attack", rules.Attack(share=0.25)),
-    "FedProx": ("drift.md#fedprox", "--rule=proximal", rules.Proximal()),
     "SCAFFOLD": ("drift.md#scaffold", "--rule=scaffold", rules.Scaffold()),
     "FedNova": ("drift.md#fednova", "--rule=fed_nova", rules.FedNova()),
     "Mime": ("drift.md#mime", "--rule=mime", rules.Mime()),
     "MOON": ("drift.md#moon", "--rule=moon", rules.Moon("hidden")),
     "q-FedAvg": ("drift.md#q-fedavg", "--rule=q_fed_avg", rules.QFedAvg()),
     "top-k": ("compression.md", "--rule=top_k", rules.TopK(0.5)),
-    "quantisation": ("compression.md", "--rule=quantize", rules.Quantize()),
     "FedDyn": ("drift.md#feddyn", "--rule=fed_dyn", rules.FedDyn()),
     "Ditto": ("personalisation.md#ditto", "--rule=ditto", rules.Ditto()),
     "local layers": (
@@ -81,7 +77,7 @@ def is_refused(names):
         else:
             given |= choice
     if "selection" in given:
-        given.setdefault("keep", TIERS[0])
+        given["keep"] = {"hidden": 8}
     parts = {"keep", "keys", "exits"}
     if {"privacy", "train_layers"} <= given.keys() and not given.keys() & parts:
         given["keep"] = 1.0  # Only the builder of submodels takes the average that privacy needs.
