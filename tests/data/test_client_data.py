@@ -1,5 +1,6 @@
 """`open_client_data`, which keeps a ClientData's examples on disk and as they are."""
 
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -33,6 +34,7 @@ def test_examples_stay_as_they_are_whatever_their_order_and_batches():
     assert (len(train), len(test)) == (20, 5) and train | test == as_set(*examples(2, 25))
     assert [spec.dtype for spec in data.train.element_spec] == [tf.uint8, tf.int64]
     assert data.num_classes == 8
+    assert as_set(*pickle.loads(pickle.dumps(data.train)).arrays(1)) == train  # As Ray sends it.
 
     shuffled = open_client_data(source(lambda dataset: dataset.shuffle(25).batch(4)))
     assert shuffled.fingerprint() == data.fingerprint()

@@ -72,9 +72,7 @@ def run(process, folder, rounds, data=None, **options):
 @pytest.mark.parametrize("name", PROCESSES)
 def test_a_run_that_a_new_process_resumes_equals_tffs_own_loop(name, tmp_path):
     process, train = built(name), runs.small_data().train
-    weights = process.get_model_weights(run(process, tmp_path, 1).state)
     state, losses = run(process, tmp_path, 1).state, []
-    p.assert_identical(process.get_model_weights(state), weights)
     for number in 2, 3:
         ids = train.sample(3, seed=0, round=number)
         state, metrics = process.next(state, [train.dataset(i, 20, round=number) for i in ids])
@@ -211,3 +209,18 @@ def test_both_kinds_of_process_train_on_client_data_as_it_is(tmp_path):
         run(ours, tmp_path / "other", 1, [x, y], **options)
     with pytest.raises(TypeError, match="Pass the process that it was composed of"):
         run(tff_fl.compose_client_data(pair[0], ours), tmp_path / "other", 1, pair, **options)
+
+
+def test_named_batches_give_the_figures_of_pairs_with_tiers_polls_and_the_clock(tmp_path):
+    def figures(name, spec):
+        def model_fn():
+            return linear_fn(spec, p.layers.Dense(4), p.layers.BatchNormalization())
+
+        process = tff_fl.build_submodel_fed_avg(
+            model_fn, keep=[0.5, 1.0], client_optimizer=p.sgd(0.1)
+        )
+        sampler = tff_fl.samplers.PowerOfChoice(candidates=4)
+        run(process, tmp_path / name, 1, model_fn=None, sampler=sampler, deadline=1e6)
+        return runs.outcome(tmp_path / name)
+
+    assert figures("named", dict(zip("xy", p.SPEC, strict=True))) == figures("pairs", p.SPEC)

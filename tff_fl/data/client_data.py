@@ -149,7 +149,8 @@ def open_client_data(
             "clients three examples or more."
         )
     sides = np.flatnonzero(~is_test), np.flatnonzero(is_test)
-    held = ClientRows.of_owners(list(names), owners, sides, notes)
+    is_pooled = list(names)[-1] == _POOLED  # Its owner is no client to speak of.
+    held = ClientRows.of_owners(list(names), owners, sides, [] if is_pooled else notes)
     held = dataclasses.replace(held, test=held.test.only(held.test.sizes() > 0))
     x, y, *_ = examples.arrays
     has_classes = isinstance(y, np.ndarray) and y.dtype.kind in "iu" and y.max() < _MOST_CLASSES

@@ -77,7 +77,9 @@ def build_mean(
     def contribution(upload: Upload) -> _Sums:
         return _weighed(upload, scatter, held(upload) if held else ())
 
-    if len(upload_type.indices):  # A narrow update must not grow before it has left its client.
+    shapes = (spec.shape for spec in tf.nest.flatten(specs_of(upload_type)))
+    if len(upload_type.indices) or not all(shape.is_fully_defined() for shape in shapes):
+        # A part of the model must not grow to the whole before it has left its client.
         return _build_fold(upload_type, contribution, _added, _mean_of)
 
     # Unlike a fold of our own, TFF can compile this to its DistributeAggregateForm.
