@@ -105,6 +105,17 @@ def test_tffs_fed_avg_has_the_figures_of_ours_and_no_bytes(tmp_path):
     assert sorted(row["bytes_down"] == "" for row in rows) == [False, True, True]
 
 
+def test_tensorflows_settings_are_no_part_of_a_process(tmp_path):
+    run(built("sgd"), tmp_path, 1)
+    placement = tf.config.get_soft_device_placement()
+    tf.config.set_soft_device_placement(not placement)  # Each call in a graph records it.
+    try:
+        process = PROCESSES["sgd"]()
+    finally:
+        tf.config.set_soft_device_placement(placement)
+    assert len(run(process, tmp_path, 2).metrics) == 2
+
+
 def test_resuming_notices_another_process_or_model(tmp_path):
     def changed(name, other, message, **options):
         run(built(name), tmp_path / name, 1)

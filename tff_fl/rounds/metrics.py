@@ -83,7 +83,7 @@ def _total(reports: tff.Value) -> tff.Value:
 
     @plain_computation(reports.type_signature.member)
     def split(given: Any) -> Any:
-        tiers = [given] if isinstance(given, Report) else given
+        tiers: Any = [given] if isinstance(given, Report) else given
         highest = functools.reduce(tf.maximum, map(_rank, tiers))
         return [tier._replace(size=()) for tier in tiers], highest
 

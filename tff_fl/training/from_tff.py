@@ -32,7 +32,7 @@ def data_for(given: RunData, batch_size: int) -> FederatedData:
     train, *test = given if isinstance(given, tuple | list) and len(given) == 2 else [given]
     if isinstance(given, FederatedData):
         data = given
-    elif isinstance(train, ClientData) and all(isinstance(each, _TEST_DATA) for each in test):
+    elif hasattr(train, "client_ids") and all(isinstance(each, _TEST_DATA) for each in test):
         data = open_client_data(train, *test)
         for note in data.notes:
             say(note)

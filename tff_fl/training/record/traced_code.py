@@ -9,8 +9,9 @@ import tensorflow_federated as tff
 
 from tff_fl.training.record.values import plain_digest
 
-# These hold generated names, or seeds that Keras draws anew for each model.
-_UNSTABLE = ("shared_name", "debug_name", "container", "metadata", "token", "seed", "seed2")
+_SEEDS = ("seed", "seed2")  # Keras draws them anew for each model.
+# Other text holds generated names, or the machine's settings, such as its number of threads.
+_MEANINGFUL_TEXTS = ("padding", "equation", "mode")
 
 
 class TracedCode:
@@ -64,6 +65,8 @@ def _described(node: Any) -> str:
             kind = tf.as_dtype(value.tensor.dtype)
             if kind == tf.string or (kind.is_integer and _initializes(node)):
                 continue
-        if not (name.startswith("_") or name in _UNSTABLE or value.func.name or value.list.func):
+        is_text = (value.HasField("s") or value.list.s) and name not in _MEANINGFUL_TEXTS
+        is_function = value.func.name or value.list.func
+        if not (name.startswith("_") or name in _SEEDS or is_text or is_function):
             hashed.update(value.SerializeToString(deterministic=True))
     return hashed.hexdigest()
