@@ -296,3 +296,14 @@ def test_a_models_own_outputs_become_its_exits():
 def test_mistakes_name_their_cause(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+def test_an_exit_after_an_adapted_layer_sees_its_adapter():
+    model = p.chain(layers.Dense(4, "tanh", name="hidden"), layers.Dense(4, name="later"))
+    adapted = tff_fl.models.add_adapters(model, 2)
+    random = np.random.default_rng(0)
+    adapted.set_weights([random.normal(size=w.shape) for w in adapted.weights])
+    short, x = shorten(adapted, "hidden"), p.examples(0, 4)[0]
+    hidden = next(layer for layer in adapted.layers if layer.weights)(x)
+    np.testing.assert_allclose(short(x), short.layers[-1](hidden), atol=1e-6)
+    assert len(short.trainable_weights) == 4  # The adapter's factors, and the exit's layer.

@@ -1,5 +1,6 @@
 """Gives a model early exits, so that a client can hold only its first layers."""
 
+import collections
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tff_fl import keras_3
+from tff_fl.slicing.adapter import Adapter
 from tff_fl.slicing.exits import mean_of, up_to_exit
 from tff_fl.slicing.names import stable_names
 from tff_fl.slicing.recipes import Layer, ModelRecipe, Wire, has_graph, snapshot, with_sublayers
@@ -44,10 +46,7 @@ def add_exits(
     recipe, after = snapshot(model), [after] if isinstance(after, str) else list(after)
     if recipe.losses:
         raise ValueError("A model with exits can have no add_loss. Use the layers' regularizers.")
-    names = stable_names(model)
-    named = {
-        names[id(x)]: x for x in with_sublayers(model)[1:] if not isinstance(x, layers.InputLayer)
-    }
+    named = _layers_by_name(model)
     if unknown := [name for name in after if name not in named]:
         raise ValueError(f"The model has no layer {unknown[0]!r}. Use one of {', '.join(named)}.")
     if len(set(after)) < len(after):
@@ -89,7 +88,7 @@ def shorten(model: tf.keras.Model, after: str, head: Head | None = None) -> tf.k
     model = keras_3.converted(model)
     if len(tf.nest.flatten(snapshot(model).outputs)) > 1:
         raise ValueError("shorten needs a model with one output. Leave out the others.")
-    if after == stable_names(model)[id(model.layers[-1])]:
+    if _layers_by_name(model).get(after) is model.layers[-1]:
         raise ValueError(
             f"{after!r} is the last layer, so nothing would be cut. Name an earlier one."
         )
@@ -114,6 +113,16 @@ def separable_head(input_shape: Sequence[int], num_classes: int) -> tf.keras.Mod
         side, channels = -(-side // 2), 2 * channels
     ending = [layers.GlobalAveragePooling2D(), layers.Dense(num_classes)]
     return tf.keras.Sequential([layers.Input(input_shape), *stack, *ending])
+
+
+def _layers_by_name(model: tf.keras.Model) -> dict[str, Layer]:
+    """Names the layers that can have an exit. An adapter stands for the layer within it."""
+    names, found = stable_names(model), with_sublayers(model)[1:]
+    within = {id(inner) for x in found if isinstance(x, Adapter) for inner in with_sublayers(x)[1:]}
+    found = [x for x in found if id(x) not in within and not isinstance(x, layers.InputLayer)]
+    short = [names[id(x)].rpartition("/")[2] for x in found]
+    uses = collections.Counter(short)
+    return {n if uses[n] == 1 else names[id(x)]: x for n, x in zip(short, found, strict=True)}
 
 
 def _called_again(
