@@ -56,3 +56,10 @@ def softmax_over_items(input_shape, num_classes):
     return tf.keras.Sequential(
         [layers.Input(input_shape), *pooled, layers.Dense(num_classes, "softmax")]
     )
+
+
+def two_stages(input_shape, num_classes):
+    names = "stage_2_block_3_relu_2", "stage_3_block_2_relu_2", "last"
+    hidden = [layers.Conv2D(8, 3, padding="same", activation="relu", name=name) for name in names]
+    ending = [layers.GlobalAveragePooling2D(), layers.Dense(num_classes)]
+    return tf.keras.Sequential([layers.Input(input_shape), *hidden, *ending])

@@ -30,6 +30,8 @@ drift_scaffold ecover_plain mcmahan_2nn_sgd_non_iid personal_alone personal_loca
 private_2_submodel reddi_fed_yogi robust_median tiers_middle
 """.split()  # noqa: SIM905
 PRETRAINED = [name for name in BASELINES if name.startswith("adapters")]
+# These train a small model with the same layer names, since theirs takes a minute to trace.
+STOOD_IN = ["minilm_exits", "resnet_both", "resnet_layers", "resnet_short_1"]
 # The other binaries' tests train their own.
 OF_EMNIST = {name: each for name, each in BASELINES.items() if "Binary" not in each.facts}
 CLIENTS = 9
@@ -110,7 +112,7 @@ def shape_of(baseline):
 
 
 def test_every_flag_model_and_algorithm_of_a_baseline_is_in_one_that_trains():
-    trained = set().union(*(shape_of(BASELINES[name]) for name in TRAINED + PRETRAINED))
+    trained = set().union(*(shape_of(BASELINES[name]) for name in TRAINED + PRETRAINED + STOOD_IN))
     for name, baseline in OF_EMNIST.items():
         assert shape_of(baseline) <= trained, f"Add {name} to TRAINED."
 
@@ -130,7 +132,7 @@ def test_the_clients_of_every_baseline_hold_a_model_of_the_expected_size():
     found = {}
     for name, baseline in OF_EMNIST.items():
         model, shrink, keeps = map(baseline.flags.get, ("model", "shrink_model", "keep"))
-        if name not in PRETRAINED and keeps != "auto":
+        if model in PARAMETERS and keeps != "auto":
             sizes = [clients_weights(model, shrink, keep) for keep in (keeps or "").split("+")]
             found[name] = np.mean(sizes) / PARAMETERS[model]
     assert found == pytest.approx({name: RELATIVE_SIZE.get(name, 1) for name in found}, abs=0.006)
@@ -203,6 +205,36 @@ def test_a_pretrained_baseline_sends_up_what_it_trains(name, small_data, tmp_pat
         "--num_clients",
         "its",
     ]
+
+
+@pytest.mark.parametrize("name", STOOD_IN)
+@pytest.mark.slow
+def test_a_deep_baseline_trains_a_small_model_of_its_layers(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    layers, baseline, rows = tf.keras.layers, BASELINES[name], np.arange(90)
+    x = np.random.default_rng(0).integers(1, 256, (90, 8, 8, 3), np.uint8)
+    small = {"model": "tests.experiments.own_code:two_stages", "num_clients": 6}
+    if name.startswith("minilm"):
+        x, small = np.int32(x[:, 0, 0]), {"test_clients": 2}
+        blocks = [layers.Dense(6, "relu", name=f"block_{number}") for number in (2, 3)]
+        stack = [layers.Embedding(256, 6), *blocks, layers.GlobalAveragePooling1D()]
+        base = tf.keras.Sequential([layers.Input([3], dtype=tf.int32), *stack], name="base")
+        tokens = layers.Input([3], dtype=tf.int32)
+        tf.keras.Model(tokens, layers.Dense(3, name="logits")(base(tokens))).save("minilm.keras")
+    np.savez("data.npz", x=x, label=rows % 3, client=rows // 15)
+    small |= {"clients_per_round": 3, "rounds_per_eval": 1}
+    small |= {"clients_per_tier": "1,1,1"} if "clients_per_tier" in baseline.given else {}
+    small |= {"tier_shares": "0.34,0.33,0.33"} if "resnet" in name and "layers" not in name else {}
+    flags = as_flags(**small, data="data.npz", total_rounds=1, output_dir="run")
+    emnist.main([f"--flagfile={name}.flags", *flags])
+
+    run = read_run(tmp_path / "run")
+    assert run.finished and read_csv(run.folder / "metrics.csv")[-1]["clients_dropped"] == "0"
+    assert (run.evaluations[[*BYTES, "operations", "client_memory"]] > 0).all(axis=None)
+    by_rounds = {flag for flag, text in baseline.flags.items() if "total_rounds=" in text}
+    changed = sorted({*small, *by_rounds} - {"rounds_per_eval"})
+    found = [text.split()[0] for text in baseline.differences(run)]
+    assert found == [*(f"--{flag}" for flag in changed), "its"]
 
 
 @pytest.mark.parametrize("name", BASELINES)
