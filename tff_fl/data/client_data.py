@@ -15,6 +15,7 @@ from tff_fl._internal.checks import first_line, listed, refuse_given, whole_numb
 from tff_fl.data.clients.digests import row_digests
 from tff_fl.data.clients.examples import Parts
 from tff_fl.data.clients.federated_data import FederatedData, with_source
+from tff_fl.data.clients.names import POOLED
 from tff_fl.data.clients.partitions import ClientRows, hold_out_fifth
 from tff_fl.data.clients.raw_data import RawData
 from tff_fl.data.copies import refuse_repeats
@@ -28,7 +29,6 @@ BATCH_SIZES = "batch_sizes"  # The setting with the least and the most that give
 _USUAL_KEYS = {"x_key": ("x", "pixels", "image"), "y_key": ("y", "label")}
 _CHUNK = 128  # Examples that are read at once.
 _MOST_CLASSES = 2**20
-_POOLED = "all"
 _NO_PAIRS = (
     "The ClientData's elements must be (x, y) pairs or mappings of tensors; "
     "convert them with its preprocess method."
@@ -149,7 +149,7 @@ def open_client_data(
             "clients three examples or more."
         )
     sides = np.flatnonzero(~is_test), np.flatnonzero(is_test)
-    is_pooled = list(names)[-1] == _POOLED  # Its owner is no client to speak of.
+    is_pooled = list(names)[-1] == POOLED  # Its owner is no client to speak of.
     held = ClientRows.of_owners(list(names), owners, sides, [] if is_pooled else notes)
     held = dataclasses.replace(held, test=held.test.only(held.test.sizes() > 0))
     x, y, *_ = examples.arrays
@@ -273,7 +273,7 @@ class _Copy(contextlib.ExitStack):
 
 def _datasets(source: Any) -> Iterator[tuple[str, tf.data.Dataset]]:
     if not hasattr(source, "client_ids"):
-        return iter([(_POOLED, source)])
+        return iter([(POOLED, source)])
     return ((str(name), _dataset_of(source, at)) for at, name in enumerate(source.client_ids))
 
 

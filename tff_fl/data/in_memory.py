@@ -258,15 +258,11 @@ def _read_outputs(raw: RawData, y: Any, task: Any, options: Options) -> tuple[An
     return _mapped(lambda _, pair: pair[0], both), _mapped(lambda _, pair: pair[1], both)
 
 
-def _read_weights(raw: RawData, sample_weight: Any, _read_outputs: Any) -> Any:
+def _read_weights(raw: RawData, sample_weight: Any, outputs: Any) -> Any:
     def converted(key: Any, part: Any) -> np.ndarray:
         name = "sample_weight" if key is None else f"sample_weight[{key!r}]"
         array = _of_length(np.asarray(part, np.float32), len(raw.x), name)
-        if (
-            array.ndim > 1
-            and _read_outputs is None
-            and array.shape[1:] not in _shapes_of_losses(raw)
-        ):
+        if array.ndim > 1 and outputs is None and array.shape[1:] not in _shapes_of_losses(raw):
             raise ValueError(
                 f"{name} has shape {array.shape}, and the loss has one value for each example or "
                 "position; give one weight for each of those."
@@ -278,9 +274,9 @@ def _read_weights(raw: RawData, sample_weight: Any, _read_outputs: Any) -> Any:
 
     if not _is_parts(sample_weight, len(raw.x)):
         return converted(None, sample_weight)
-    if _read_outputs is None:
+    if outputs is None:
         raise ValueError("y is one array, so sample_weight must be one too.")
-    return _mapped(converted, _like(_read_outputs, sample_weight, "sample_weight"))
+    return _mapped(converted, _like(outputs, sample_weight, "sample_weight"))
 
 
 def _shapes_of_losses(raw: RawData) -> list[tuple[int, ...]]:

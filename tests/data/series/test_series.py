@@ -105,7 +105,7 @@ def test_scaling_survives_a_large_offset_and_a_constant():
     np.testing.assert_allclose(scaling.std[:2], [np.std(frame.a[:80] - 1e10), 1], rtol=1e-9)
 
 
-def test_the_scaling_has_the_bits_of_a_federated_sum_and_needs_no_runtime(local):
+def test_the_scaling_has_the_bits_of_a_federated_sum_and_needs_no_runtime(local, monkeypatch):
     frames = [station(30, seed).assign(client=seed) for seed in range(35)]
     with tff.framework.get_context_stack().install(tff.test.create_runtime_error_context()):
         series = data.load_series(pd.concat(frames), window=2, horizon=1)
@@ -114,7 +114,10 @@ def test_the_scaling_has_the_bits_of_a_federated_sum_and_needs_no_runtime(local)
         tff.FederatedType(tff.TensorType(np.float64, (3, 3)), tff.CLIENTS),
     )
     parts = [np.ascontiguousarray(frame[:24][[*"abc"]]) for frame in frames]
-    expected = measure_scaling(parts, "abc", lambda sums: np.asarray(total(sums)))
+    monkeypatch.setattr(
+        "tff_fl.data.clients.scaling._add_in_tree", lambda sums: np.asarray(total(sums))
+    )
+    expected = measure_scaling(parts, "abc")
     np.testing.assert_array_equal(series.scaling, expected)
 
 

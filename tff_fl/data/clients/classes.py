@@ -1,5 +1,6 @@
 """Settles a data set's classes: a schema's, matched by name, or else the source's own, checked."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Sequence
 
@@ -33,7 +34,7 @@ def settle_classes(raw: RawData, options: Options) -> None:
     if labels.indices is not raw.y and raw.mapped:
         places = np.zeros(int(raw.y.max()) + 1, np.int32)
         places[raw.y] = labels.indices
-        raw.mapped = raw.mapped.with_classes_at(places)
+        raw.mapped = dataclasses.replace(raw.mapped, class_places=places)
     raw.y, raw.class_names = labels.indices, labels.names
     raw.schema_fields["classes"] = labels.names
 

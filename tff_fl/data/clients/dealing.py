@@ -12,7 +12,7 @@ from tff_fl.data.clients.examples import arrays_of
 from tff_fl.data.clients.federated_data import FederatedData, with_source
 from tff_fl.data.clients.forming import form_examples
 from tff_fl.data.clients.groups import Groups, narrow
-from tff_fl.data.clients.names import Names
+from tff_fl.data.clients.names import POOLED, Names
 from tff_fl.data.clients.partitions import ClientRows
 from tff_fl.data.clients.population import Population
 from tff_fl.data.clients.raw_data import RawData
@@ -60,7 +60,7 @@ def undealt(raw: RawData, options: Options) -> FederatedData:
     examples, described = form_examples(raw, options, None)
     rows = raw.rows
     is_test = np.zeros(len(rows), bool) if raw.is_test is None else raw.is_test[rows]
-    names = ["all"] if raw.owners is None else raw.client_names
+    names = [POOLED] if raw.owners is None else raw.client_names
 
     def population(own: np.ndarray) -> Population:
         owners = np.zeros(len(own), np.int64) if raw.owners is None else raw.owners[own]
@@ -181,7 +181,7 @@ def _partition_rows(
     else:
         alpha = settings["dirichlet_alpha"] = options.dirichlet_alpha or 0.5
         owners = partitions.deal_dirichlet(raw.y[train_rows], count, alpha, options.seed)
-    names = Names(np.append(np.arange(count).astype(f"U{len(str(count))}"), "all"))
+    names = Names(np.append(np.arange(count).astype(f"U{len(str(count))}"), POOLED))
     train = Groups.by_owner(train_rows, owners, count)
     if not options.test_by_client:
         return ClientRows(names, train, Groups.of({count: test_rows}))

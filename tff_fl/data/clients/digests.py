@@ -62,7 +62,6 @@ def _of_examples(examples: Any, rows: np.ndarray, names: Sequence[str] | None) -
         unscaled = dataclasses.replace(inputs.form, filling=None, scaling=None)
         return row_digests(unscaled.apply(inputs.file.array[rows]), names)
     if isinstance(examples, Windows):
-        assert examples.as_read is not None, "The reader of series keeps them."
         return _of_sequences(examples.as_read[np.add.outer(rows, np.arange(examples.window))])
     if examples.as_read is not None:
         return examples.as_read[rows]

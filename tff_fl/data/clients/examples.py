@@ -113,7 +113,7 @@ class Windows:
     label_offsets: np.ndarray  # From a window's first row: a scalar, or [window] for a sequence.
     horizon: int
     fingerprinted_times: np.ndarray
-    as_read: np.ndarray | None = None  # A digest of each row's features before they were scaled.
+    as_read: np.ndarray  # A digest of each row's features before they were scaled.
 
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         x = self.features.take(np.add.outer(rows, np.arange(self.window)), axis=0)

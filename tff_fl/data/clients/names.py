@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+POOLED = "all"  # The name of the one client that holds the examples which belong to none.
+
 
 class Names(Sequence[str]):
     """Names in an array of text or of whole numbers, where a tuple would hold an object each."""

@@ -95,6 +95,12 @@ def hold_out_fifth_by_name(owners: np.ndarray, names: Sequence[str], seed: int) 
     return is_test
 
 
+def hold_out_last_fifth(owners: np.ndarray) -> np.ndarray:
+    """Marks the last fifth of each owner's rows, which must be sorted by owner."""
+    sizes = np.bincount(owners)
+    return np.arange(len(owners)) >= (np.cumsum(sizes) - (sizes + 2) // 5)[owners]
+
+
 def _validation_by_name(names: Sequence[str], fraction: float, seed: int) -> np.ndarray:
     """Marks each client with the probability `fraction`, whoever else there is."""
     draws = np.array([stream(seed, Draw.VALIDATION, name_key(name)).random() for name in names])

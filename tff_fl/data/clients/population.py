@@ -223,6 +223,14 @@ def only(population: Population, is_kept: np.ndarray) -> Population:
     return Population(population._examples, population._names, rows, population._shuffles_by_name)
 
 
+def joined(*parts: Population) -> Population:
+    """Joins populations of one data set, so that each client has its examples of all of them."""
+    rows = np.concatenate([part._rows.rows for part in parts])
+    owners = np.concatenate([part.ids.repeat(part._rows.sizes()) for part in parts])
+    groups = Groups.by_owner(rows, owners, int(owners.max()) + 1)
+    return Population(parts[0]._examples, parts[0]._names, groups.only(groups.sizes() > 0))
+
+
 def with_named_batches(population: Population, like: Mapping[str, Any]) -> Population:
     """Has `dataset` give mappings of "x" and "y", whose tensors `tf.data` orders as a pair's."""
     named = Population(*population.__reduce__()[1])

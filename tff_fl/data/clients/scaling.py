@@ -29,13 +29,9 @@ def _add_in_tree(sums: list[np.ndarray]) -> np.ndarray:
     return sums[0]
 
 
-def measure_scaling(
-    parts: Sequence[np.ndarray],
-    names: Sequence[str],
-    add_up: Callable[[list[np.ndarray]], np.ndarray] = _add_in_tree,
-) -> Scaling:
+def measure_scaling(parts: Sequence[np.ndarray], names: Sequence[str]) -> Scaling:
     """Measures all `[rows, columns]` parts together, NaN aside. Only sums leave a part."""
-    return _from_sums(lambda centre: add_up([_sums(part - centre) for part in parts]), names)
+    return _from_sums(lambda centre: _add_in_tree([_sums(part - centre) for part in parts]), names)
 
 
 def in_order(x: np.ndarray, order: np.ndarray | None) -> np.ndarray:

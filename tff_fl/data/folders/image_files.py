@@ -128,7 +128,7 @@ def _refuse_doubtful(listing: Listing, roles: _Roles, class_level: str | None) -
         _masks(roles.classes)
         or _telling_name(roles.classes)
         or _equal_file_names(roles.classes, stems)
-        or _table_of_labels(listing, roles.classes)
+        or _table_of_labels(listing, roles.classes, stems)
         or _unshared_classes(roles)
     )
     if doubt:
@@ -172,11 +172,10 @@ def _equal_file_names(classes: Sequence[str], stems: Sequence[str]) -> str | Non
     return None
 
 
-def _table_of_labels(listing: Listing, classes: Sequence[str]) -> str | None:
+def _table_of_labels(listing: Listing, classes: Sequence[str], stems: Sequence[str]) -> str | None:
     """Describes a table that lists most images, unless one of its columns matches their folders."""
-    names = [tidy(entry.path.stem) for entry in listing.entries]
-    counts = collections.Counter(names)
-    class_of = {name: own for name, own in zip(names, classes, strict=True) if counts[name] == 1}
+    counts = collections.Counter(stems)
+    class_of = {stem: own for stem, own in zip(stems, classes, strict=True) if counts[stem] == 1}
     for path in (path for path in listing.others if suffix_of(path) in TABLES + PARQUET):
         try:
             table = read_table(path)
@@ -189,7 +188,7 @@ def _table_of_labels(listing: Listing, classes: Sequence[str]) -> str | None:
                 class_of.get(cell) or class_of.get(PureWindowsPath(cell).stem) for cell in cells
             ]
             rows = np.flatnonzero([name is not None for name in found])
-            if len(set(cells[rows])) > len(names) / 2:
+            if len(set(cells[rows])) > len(stems) / 2:
                 folders = [found[row] for row in rows]
                 if not any(_agrees(table, name, rows, folders) for name in plain):
                     return f"{path.name} lists the images, and none of its columns matches those"

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tff_fl._internal.checks import listed
-from tff_fl.data.clients.names import as_text
+from tff_fl.data.clients.names import POOLED, as_text
 from tff_fl.data.splits import SPLITS, VALIDATION_NOTE, split_named
 
 Arrays = dict[str, np.ndarray]
@@ -23,7 +23,6 @@ _ROLES = {
 _ANY_SPLIT, _ANY_ROLE = "|".join(SPLITS), "|".join(_ROLES)
 _NAME = re.compile(rf"({_ANY_ROLE})[-_ ]?({_ANY_SPLIT})|({_ANY_SPLIT})[-_ ]?({_ANY_ROLE})")
 _ABOUT_A_SPLIT = re.compile(rf"(?<![a-z])({_ANY_SPLIT}|split)(?![a-z])")
-_POOLED = "all"  # The client of test examples that have none.
 
 
 def _role_and_split(name: str) -> tuple[str, str] | None:
@@ -89,9 +88,9 @@ def _joined(path: Path, train: Arrays, test: Arrays, others: Arrays) -> Arrays:
             owner = clients[0]
         elif role == "client_index" and "client_ids" in others:
             owner = others["client_ids"].size
-            others["client_ids"] = np.array([*map(as_text, others["client_ids"].flat), _POOLED])
+            others["client_ids"] = np.array([*map(as_text, others["client_ids"].flat), POOLED])
         else:
-            owner, clients = _POOLED, np.array(list(map(as_text, clients.tolist())))
+            owner, clients = POOLED, np.array(list(map(as_text, clients.tolist())))
         joined[role] = np.append(clients, np.full(len(test["x"]), owner))
     return joined | {"is_test": np.arange(len(joined["x"])) >= count}
 

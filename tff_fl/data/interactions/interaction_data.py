@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tff_fl.data.clients.federated_data import FederatedData, with_source
-from tff_fl.data.clients.partitions import ClientRows
+from tff_fl.data.clients.partitions import ClientRows, hold_out_last_fifth
 from tff_fl.data.clients.streams import Draw, name_key, stream
 from tff_fl.data.decisions import tie_without_privacy
 from tff_fl.data.interactions.interaction_table import Interactions
@@ -74,7 +74,7 @@ def deal_interactions(
     digests = _digests(found)
     order = _in_order(found, digests, options.seed)
     users, items, digests = found.users[order], found.items[order], digests[order]
-    is_test = _last_fifth(users) if found.sides is None else found.sides[order] == TEST
+    is_test = hold_out_last_fifth(users) if found.sides is None else found.sides[order] == TEST
     if is_test.all() or not is_test.any():
         raise ValueError(
             f"{found.origin}: no user has the three items that it takes to hold one out for "
@@ -103,7 +103,7 @@ def deal_interactions(
     places = np.where(is_test, stops, before[:-1])
     if held.validation:
         rows = np.sort(held.validation.rows)
-        rows = rows[_last_fifth(users[rows])]
+        rows = rows[hold_out_last_fifth(users[rows])]
         if not len(rows):
             raise ValueError(
                 "No validation client has the three training items that it takes to hold one out; "
@@ -167,12 +167,6 @@ def _in_order(found: Interactions, digests: np.ndarray, seed: int) -> np.ndarray
     salt = stream(seed, Draw.TEST_SPLIT).integers(2**64, dtype=np.uint64)
     draws = _scrambled(digests[rows] ^ salt)
     return rows[np.lexsort((draws, *(each[rows] for each in times), found.users[rows]))]
-
-
-def _last_fifth(users: np.ndarray) -> np.ndarray:
-    """Marks the last fifth of each user's rows, to the nearest row: none of one or two."""
-    sizes = np.bincount(users)
-    return np.arange(len(users)) >= (np.cumsum(sizes) - (sizes + 2) // 5)[users]
 
 
 def _item_names(

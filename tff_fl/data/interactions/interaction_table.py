@@ -1,6 +1,5 @@
 """Finds the user, the item, the time and the side of the split in each row of a table."""
 
-import contextlib
 import dataclasses
 import re
 import unicodedata
@@ -9,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tff_fl._internal.checks import listed, refuse_given
-from tff_fl.data.clients.names import lookalike_notes, number_names
+from tff_fl.data.clients.names import POOLED, lookalike_notes, number_names
 from tff_fl.data.decisions import Decisions
 from tff_fl.data.options import Options
-from tff_fl.data.series.series_files import ONLY_CLIENT, SeriesFile, read_sides
+from tff_fl.data.series.series_files import SeriesFile, read_sides
 from tff_fl.data.tables import column_roles, numeric, timestamps
 from tff_fl.data.tables.table import Table, common_columns, join_tables
 
@@ -52,7 +51,7 @@ def read_interactions(
     user = _find(table, "client_column", options.client_column, schema.client_column, _USUAL_USERS)
     item = _find(table, "item_column", item_column, schema.item_column, _USUAL_ITEMS)
     for option, noun, is_found in (
-        ("client_column", "users", user or files[0].client != ONLY_CLIENT),
+        ("client_column", "users", user or files[0].client != POOLED),
         ("item_column", "items", item),
     ):
         if not is_found:
@@ -77,7 +76,13 @@ def read_interactions(
     else:
         of_files, user_names = number_names([file.client for file in files])
         users = of_files[file_of[table.positions]]
-    times, date_format = _read_times(table, time, options)
+    times = date_format = None
+    if time:
+        times, date_format = timestamps.times_and_format(table, time, options)
+    else:
+        refuse_given(
+            "a table without times", date_format=options.date_format, decimal=options.decimal
+        )
     found = Interactions(
         origin,
         users,
@@ -134,20 +139,6 @@ def _find_time(
     found = table.find_all(named, "time_columns") if named else []
     column_roles.refuse_overlap("time_columns", found, taken)
     return found, False
-
-
-def _read_times(
-    table: Table, names: list[str], options: Options
-) -> tuple[np.ndarray | None, str | None]:
-    """Returns the rows' times, if they have any, and the format that read them."""
-    given, of_schema = options.date_format, options.schema.date_format
-    if not names:
-        refuse_given("a table without times", date_format=given, decimal=options.decimal)
-        return None, None
-    if given is None and of_schema:
-        with contextlib.suppress(ValueError):  # Another source may write its dates otherwise.
-            return timestamps.read_times(table, names, of_schema, options.decimal), of_schema
-    return timestamps.read_times(table, names, given, options.decimal), given
 
 
 def _lacks_id(table: Table, name: str) -> np.ndarray:

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from tff_fl._internal.checks import refuse_given, whole_number
+from tff_fl.data.clients.names import POOLED
 from tff_fl.data.clients.streams import Draw, stream
 from tff_fl.data.interactions.interaction_data import TASK, InteractionData, deal_interactions
 from tff_fl.data.interactions.interaction_table import read_interactions
 from tff_fl.data.options import Options
 from tff_fl.data.schemas.schema import Schema
-from tff_fl.data.series.series_files import ONLY_CLIENT, SeriesFile, read_files
+from tff_fl.data.series.series_files import SeriesFile, read_files
 from tff_fl.data.tables.table import Table
 
 _HISTORY, _MOST_HISTORY = 32, 10_000
@@ -89,7 +90,7 @@ def _read(
             table = Table.of_frame(_synthetic_interactions(), "The synthetic data")
         else:
             table = Table.of_frame(source)
-        return table.origin, [SeriesFile(ONLY_CLIENT, table)]
+        return table.origin, [SeriesFile(POOLED, table)]
     named = [options.client_column, item_column, *(options.time_columns or ())]
     return str(source), read_files(Path(source).expanduser(), list(filter(None, named)), options)
 

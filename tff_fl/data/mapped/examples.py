@@ -126,9 +126,6 @@ class Files:
     is_converted: bool  # Then `y` holds the classes' indices.
     class_places: np.ndarray | None = None  # Of the files' classes among a schema's.
 
-    def with_classes_at(self, places: np.ndarray) -> "Files":
-        return dataclasses.replace(self, class_places=places)
-
 
 @dataclasses.dataclass(frozen=True)
 class MappedInputs:

@@ -12,12 +12,13 @@ import pandas as pd
 from tff_fl._internal.checks import listed, refuse_given, whole_number
 from tff_fl._internal.choices import TARGETS
 from tff_fl.data.clients.federated_data import with_source
+from tff_fl.data.clients.names import POOLED
 from tff_fl.data.clients.streams import Draw, stream
 from tff_fl.data.options import Options
 from tff_fl.data.schemas.schema import Schema
 from tff_fl.data.series.readings import gather_readings
 from tff_fl.data.series.series_data import SeriesData, cut_into_windows
-from tff_fl.data.series.series_files import ONLY_CLIENT, SeriesFile, read_files
+from tff_fl.data.series.series_files import SeriesFile, read_files
 from tff_fl.data.tables.table import Table, stand_in_name
 
 _GATEWAYS, _SENSORS, _HOURS = 8, 7, 1000
@@ -134,7 +135,7 @@ def _read(
         named = [options.client_column, *(options.time_columns or ()), *used]
         path, expected = Path(source).expanduser(), [name for name in named if name]
         return str(source), read_files(path, expected, options)
-    return table.origin, [SeriesFile(ONLY_CLIENT, table)]
+    return table.origin, [SeriesFile(POOLED, table)]
 
 
 def _generate_series() -> pd.DataFrame:

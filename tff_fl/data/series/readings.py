@@ -1,6 +1,5 @@
 """Reads tables of measurements as one row for each client and time, in order."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Sequence
@@ -47,7 +46,10 @@ class _Pieces:
         return np.concatenate([np.column_stack(list(part)) for part in parts])[self._places]
 
     def times(self, names: list[str]) -> np.ndarray:
-        times = [self._times_in(piece, names) for piece in self._pieces]
+        times = [
+            timestamps.times_and_format(p, p.find_all(names, "time_columns"), self._options)[0]
+            for p in self._pieces
+        ]
         for piece, own in zip(self._pieces, times, strict=True):
             if own.dtype.kind != times[0].dtype.kind:
                 raise ValueError(
@@ -55,18 +57,6 @@ class _Pieces:
                     "dates in one and as plain numbers in the other; write both as dates."
                 )
         return np.concatenate(times)[self._places]
-
-    def _times_in(self, piece: Table, names: list[str]) -> np.ndarray:
-        names = piece.find_all(names, "time_columns")
-        given, of_schema, decimal = (
-            self._options.date_format,
-            self._options.schema.date_format,
-            self._options.decimal,
-        )
-        if given is None and of_schema:
-            with contextlib.suppress(ValueError):  # Another source may write its dates otherwise.
-                return timestamps.read_times(piece, names, of_schema, decimal)
-        return timestamps.read_times(piece, names, given, decimal)
 
 
 @dataclasses.dataclass
@@ -135,9 +125,8 @@ def gather_readings(origin: str, files: list[SeriesFile], options: Options) -> R
         time_order.check_unused_dates(tables, time, times, owners, order)
     if (len(files) > 1 or sides is not None) and options.refuses_copies:
         others = [name for name in common_columns(tables) if name not in taken + columns]
-        others *= (
-            _GUESSED_FEATURES not in decided_by_all
-        )  # Then the rest are running numbers or text.
+        if _GUESSED_FEATURES in decided_by_all:  # Then the rest are running numbers or text.
+            others = []
         compared = _with_unused_numbers(values, tables, others)
         _refuse_repeated_readings(origin, tables, in_files, owners, sides, compared, order)
 

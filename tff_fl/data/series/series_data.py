@@ -12,7 +12,7 @@ from tff_fl.data.clients import digests
 from tff_fl.data.clients.examples import Windows
 from tff_fl.data.clients.federated_data import FederatedData
 from tff_fl.data.clients.groups import Groups
-from tff_fl.data.clients.partitions import ClientRows
+from tff_fl.data.clients.partitions import ClientRows, hold_out_last_fifth
 from tff_fl.data.clients.population import Population
 from tff_fl.data.clients.scaling import Scaling, measure_scaling, with_measured
 from tff_fl.data.decisions import tie_without_privacy
@@ -39,34 +39,31 @@ class SeriesData(FederatedData):
 
     target_names: tuple[str, ...] = dataclasses.field()
     target_scaling: Scaling = dataclasses.field()
-    _windows: Windows = dataclasses.field(repr=False)
 
     def persistence(self, population: Population, id: int) -> np.ndarray:
         """Forecasts each target's last observed value, in the shape of `arrays(id)[1]`."""
-        return self._windows.persistence(self._starts(population, id))
+        return self._windows_of(population).persistence(population._rows_of(id))
 
     def forecast_times(self, population: Population, id: int) -> np.ndarray:
         """Returns each label's time in `arrays(id)[1]`: datetime64, or float64 without dates."""
-        return self._windows.times[self._windows.label_rows(self._starts(population, id))]
+        windows = self._windows_of(population)
+        return windows.times[windows.label_rows(population._rows_of(id))]
 
-    def _starts(self, population: Population, id: int) -> np.ndarray:
-        if population._examples is not self._windows:
+    def _windows_of(self, population: Population) -> Windows:
+        windows = population._examples
+        if windows is not self.train._examples or not isinstance(windows, Windows):
             raise ValueError("The population must be this data's train, test or validation.")
-        return population._rows_of(id)
+        return windows
 
 
 def cut_into_windows(readings: Readings, shape: dict[str, Any], options: Options) -> SeriesData:
     """Cuts the readings into windows. `shape` has the window, the target and any horizon."""
-    schema, notes, owners, names = (
-        options.schema,
-        readings.notes,
-        readings.owners,
-        readings.client_names,
-    )
+    schema, notes = options.schema, readings.notes
+    owners, names = readings.owners, readings.client_names
     window, ahead = shape["window"], shape.get("horizon", 1)
     sides = readings.sides
     if sides is None:
-        sides = np.where(_mark_last_fifth(readings.owners), TEST, TRAIN)
+        sides = np.where(hold_out_last_fifth(owners), TEST, TRAIN)
     step = _find_step(readings, schema.step)
     readings.decided_by_all += ["the step"] * (readings.has_times and schema.step is None)
     stretches = _find_stretches(readings, sides, step, notes)
@@ -118,7 +115,6 @@ def cut_into_windows(readings: Readings, shape: dict[str, Any], options: Options
         scaling=scaling,
         target_names=tuple(readings.targets),
         target_scaling=target_scaling or unscaled,
-        _windows=examples,
         **readings.conclude(options, tie),
     )
 
@@ -202,13 +198,6 @@ def _measure_scalings(
         complete(readings.features, features, schema.scale_features),
         complete(readings.targets, targets, schema.scale_targets),
     )
-
-
-def _mark_last_fifth(owners: np.ndarray) -> np.ndarray:
-    """Marks the test rows among rows that are sorted by client and time."""
-    sizes = np.bincount(owners)
-    first_test_row = np.cumsum(sizes) - np.rint(sizes / 5)
-    return np.arange(len(owners)) >= first_test_row[owners]
 
 
 def _find_step(readings: Readings, of_schema: str | float | None) -> Step | None:

@@ -1,4 +1,4 @@
-"""Finds a series' files, and the clients and the split that their paths or a column give."""
+"""Finds the files of series or interactions, and the clients and the split that they give."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tff_fl.data import files
+from tff_fl.data.clients.names import POOLED
 from tff_fl.data.folders import listing, shards
 from tff_fl.data.folders.listing import read_entries
 from tff_fl.data.options import Options
 from tff_fl.data.tables.split_column import Split, may_mark_a_split, read_split
 from tff_fl.data.tables.table import Table, join_tables, own_name, tidy
 from tff_fl.data.tables.table_file import read_table
-
-ONLY_CLIENT = "all"  # Named so, the client of a single file is the same under any path.
 
 TRAIN, TEST, LEFT_OUT = range(3)  # The sides of a row.
 
@@ -34,8 +33,8 @@ def read_files(path: Path, expected: Sequence[str], options: Options) -> list[Se
         raise FileNotFoundError(
             f"{path} does not exist; give a CSV or Parquet file, or a folder of them."
         )
-    if path.is_file():
-        return [SeriesFile(ONLY_CLIENT, read_table(path, expected, encoding))]
+    if path.is_file():  # Its client is not named after it, so the file may move.
+        return [SeriesFile(POOLED, read_table(path, expected, encoding))]
     paths = list(listing.files_under(path))
     kind = listing.TABLES if earlier_rules else _kind(path, paths)
     tables = [each for each in paths if listing.suffix_of(each) in kind]
@@ -46,7 +45,7 @@ def read_files(path: Path, expected: Sequence[str], options: Options) -> list[Se
     if not found:
         named = _by_client(path, kind).items()
         return [SeriesFile(client, read_table(file, expected, encoding)) for client, file in named]
-    clients = listing.clients_of(found) or [ONLY_CLIENT] * len(found.entries)
+    clients = listing.clients_of(found) or [POOLED] * len(found.entries)
     client_of = {each.path: name for each, name in zip(found.entries, clients, strict=True)}
     has_split = len(set(found.is_test or ())) == 2
     entries = sorted(found.entries, key=lambda each: each.split == "test")

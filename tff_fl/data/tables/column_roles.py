@@ -26,7 +26,7 @@ def find_or_default(table: Table, option: str, given: str | None, *usual: str) -
     return table.find(found[0], option) if found else None
 
 
-def find_client_column(table: Table, given: str | None, of_schema: str | None = None) -> str | None:
+def find_client_column(table: Table, given: str | None, of_schema: str | None) -> str | None:
     """Finds the column of clients. "" asks for none. A schema's of a usual name may be absent."""
     if given is None and of_schema is not None:
         is_usual = column_key(of_schema) in map(column_key, USUAL_CLIENTS)

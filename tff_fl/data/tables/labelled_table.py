@@ -21,7 +21,7 @@ from tff_fl.data.tables.table import Table
 
 def expected_columns(options: Options) -> list[str]:
     """Lists the names by which a file's header is told from any titles above it."""
-    labels = options.named_labels or schema_columns.names_of(options.schema.targets) or ["label"]
+    labels = options.named_labels or names_of(options.schema.targets) or ["label"]
     labels = [] if options.task == "tokens" else labels
     return [name for name in (options.client_column, *labels, *options.named_features) if name]
 
@@ -108,7 +108,7 @@ def assign_rows(
 
 
 def _named_features(table: Table, options: Options) -> list[str]:
-    names = schema_columns.names_of(options.schema.features) or ()
+    names = names_of(options.schema.features) or ()
     wanted = list(dict.fromkeys(_column_of(table, name) for name in names))
     return column_roles.find_named(
         table, "feature_columns", options.feature_columns, wanted, "features"
@@ -127,7 +127,7 @@ def _columns(
 ) -> tuple[Column, ...]:
     """Describes the features as the schema does, with any categories that it leaves to the data."""
     schema = options.schema
-    is_named = schema.features and schema_columns.names_of(schema.features)
+    is_named = schema.features and names_of(schema.features)
     stated = {
         table.find(str(column.name), "the schema's features"): column
         for column in schema.features or ()

@@ -1,5 +1,6 @@
 """Reads a timestamp per row, from one column or several, never guessing between day and month."""
 
+import contextlib
 import re
 import warnings
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import pandas as pd
 
 from tff_fl._internal.checks import first_line, listed
 from tff_fl.data.clients.names import as_text
+from tff_fl.data.options import Options
 from tff_fl.data.tables.numeric import column_kind, is_missing, read_numbers
 from tff_fl.data.tables.table import Cells, Table, column_key
 
@@ -96,6 +98,17 @@ def chronology(table: Table, name: str) -> np.ndarray | None:
         or all(_PACKED.fullmatch(as_text(number)) for number in known)
     )
     return numbers if is_time else None
+
+
+def times_and_format(
+    table: Table, names: Sequence[str], options: Options
+) -> tuple[np.ndarray, str | None]:
+    """Reads times by the option's format, or else by the schema's if it fits, and says by which."""
+    given, of_schema = options.date_format, options.schema.date_format
+    if given is None and of_schema:
+        with contextlib.suppress(ValueError):  # Another source may write its dates otherwise.
+            return read_times(table, names, of_schema, options.decimal), of_schema
+    return read_times(table, names, given, options.decimal), given
 
 
 def read_times(
