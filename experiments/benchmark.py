@@ -31,12 +31,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tff_fl._internal.choices import is_built_in_data
-
 from . import timeseries
 from .flags.command import run_command
+from .flags.data_flags import absolute_source
 from .flags.options import Flag, Options, find_flag_file
-from .timing import suites, tables, workload
+from .reports.tables import markdown_table
+from .timing import suites, workload
 from .timing.contender import Peer, Release
 
 SUITES = ("runtimes", "clients", "binary", "baseline", "keys", "timeseries", "evaluation", "epochs")
@@ -73,7 +73,7 @@ def benchmark(options: Options) -> None:
         cases = {model: {"model": model} for model in _models(options, name)}
     options.refuse_unused()
     for title, case in cases.items():
-        print(f"{title}\n\n{tables.markdown(suite(**arguments, **case))}\n", flush=True)
+        print(f"{title}\n\n{markdown_table(suite(**arguments, **case))}\n", flush=True)
 
 
 def _models(options: Options, suite: str) -> list[str]:
@@ -96,9 +96,7 @@ def _releases(options: Options) -> list[Release]:
 def _data(options: Options) -> str | None:
     """Jobs have a working folder of their own."""
     source = options.take("data")
-    if not source or is_built_in_data(source):
-        return source or None
-    return str(Path(source).expanduser().absolute())
+    return absolute_source(source) if source else None
 
 
 def _peer(text: str) -> Peer:

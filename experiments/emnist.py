@@ -15,7 +15,7 @@ from tff_fl._internal.choices import KERAS_DATA
 
 from .flags import algorithm_flags
 from .flags.command import run_command, start_tensorflow
-from .flags.data_flags import READER_FLAGS, SCHEMA_FLAGS
+from .flags.data_flags import DRAFT, READER_FLAGS
 from .flags.options import Flag, Options
 from .tasks import models, trainer
 from .tasks.model_fns import predictor_fn
@@ -35,7 +35,7 @@ GROUPS = {
         Flag("model", str, None, f"{_CHOICES}. Else cnn or mlp."),
         *models.FLAGS,
         *READER_FLAGS,
-        SCHEMA_FLAGS[1],
+        DRAFT,
         *algorithm_flags.IMAGE_FLAGS,
     ],
     **trainer.GROUPS,

@@ -19,7 +19,7 @@ from tff_fl._internal.csv_files import write_table
 
 from . import emnist, recommend, text, timeseries
 from .flags.command import run_command, start_tensorflow
-from .flags.options import Flag, Options
+from .flags.options import Flag, Options, among
 from .reports.tables import Verbatim, markdown_table
 from .tasks.models import TEST_IS_UNSEEN
 
@@ -38,8 +38,7 @@ _READER = {
         (timeseries, _OF_SERIES),
         (emnist, _OF_TABLES),
     )
-    for flag in binary.GROUPS["Data and model"]
-    if flag.name in names
+    for flag in among(binary.READER_FLAGS, *names)
 }
 GROUPS = {
     "Evaluation": [

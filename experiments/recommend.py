@@ -13,7 +13,7 @@ import tff_fl
 from . import timeseries
 from .flags import data_flags
 from .flags.command import run_command, start_tensorflow
-from .flags.options import Flag, Options, with_defaults
+from .flags.options import Flag, Options, among, with_defaults
 from .tasks import models, trainer
 from .tasks.model_fns import recommender_fn
 
@@ -26,14 +26,14 @@ SOURCE_FLAGS = [
     Flag("client_column", str, None, "The column of users. By default user or user_id."),
     Flag("item_column", str, None, "The column of items. By default item or item_id."),
     Flag("time_columns", list, None, "Without a split, a user's latest items are the test."),
-    *(flag for flag in timeseries.READER_FLAGS if flag.name in _SHARED),
+    *among(timeseries.READER_FLAGS, *_SHARED),
 ]
 READER_FLAGS = [
     *SOURCE_FLAGS,
-    data_flags.SCHEMA_FLAGS[0],
+    data_flags.SCHEMA,
     Flag("history", int, 32, "How many of a user's items the model sees.", minimum=1),
     Flag("max_items", int, None, "Keeps only so many of the commonest items.", minimum=2),
-    Flag("validation_fraction", float, 0.0, "The share of training clients to hold out."),
+    *among(data_flags.READER_FLAGS, "validation_fraction"),
 ]
 GROUPS = {
     "Data and model": [
@@ -42,7 +42,7 @@ GROUPS = {
         *models.OF_BUILT_IN["recommender"].values(),
         *models.FLAGS,
         *READER_FLAGS,
-        data_flags.SCHEMA_FLAGS[1],
+        data_flags.DRAFT,
     ],
     # A client takes one step. Under server SGD the row of a rare item would hardly move.
     **with_defaults(

@@ -22,7 +22,7 @@ from tff_fl._internal.choices import TEXT_TASKS, VOCABULARY_CHOICES
 from .flags import data_flags
 from .flags.builders import ALGORITHMS
 from .flags.command import run_command, start_tensorflow
-from .flags.options import Flag, Options, with_defaults
+from .flags.options import Flag, Options, among, with_defaults
 from .tasks import key_comparison, model_files, models, trainer
 from .tasks.model_fns import predictor_fn
 
@@ -38,7 +38,7 @@ READER_FLAGS = [
     Flag("text_column", str, None, "A table's column of text. By default the one named text."),
     Flag("task", TEXT_TASKS, None, "By default the first, and for speeches the last."),
     Flag("tag_separator", str, None, "Tags the rows. What stands between two tags: | or space."),
-    *(flag for flag in data_flags.READER_FLAGS if flag.name in _OF_TABLES),
+    *among(data_flags.READER_FLAGS, *_OF_TABLES),
     Flag("vocabulary_size", int, None, "Keeps only so many words.", minimum=1),
     Flag("vocabulary_by", VOCABULARY_CHOICES, "frequency", "Which words it keeps.", brief=False),
     Flag("max_words", int, None, "A row's distinct words. By default 128.", brief=False, minimum=1),
@@ -69,7 +69,7 @@ GROUPS = with_defaults(
             Flag("model", str, None, f"{', '.join(MODELS)}, module:factory or a .keras file."),
             *models.FLAGS,
             *READER_FLAGS,
-            data_flags.SCHEMA_FLAGS[1],
+            data_flags.DRAFT,
         ],
         **{
             title: [flag._replace(help=_HELP.get(flag.name, flag.help)) for flag in group]

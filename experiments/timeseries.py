@@ -14,7 +14,7 @@ from tff_fl._internal.csv_files import write_table
 
 from .flags import data_flags
 from .flags.command import run_command, start_tensorflow
-from .flags.options import Flag, Options, with_defaults
+from .flags.options import Flag, Options, among, with_defaults
 from .tasks import models, trainer
 from .tasks.measures import Outputs
 from .tasks.model_fns import forecaster_fn, label_shape
@@ -29,20 +29,15 @@ READER_FLAGS = [
     Flag("time_columns", list, None, "One column, or several such as year,month,day,hour."),
     Flag("feature_columns", list, None, "By default the columns of numbers."),
     Flag("target_columns", list, None, "By default the features."),
-    data_flags.SCHEMA_FLAGS[0],
+    data_flags.SCHEMA,
     Flag("window", int, 24, "How many steps the model sees."),
     Flag("target", TARGETS, "horizon", "What it predicts."),
     Flag("horizon", int, 6, "How many steps ahead the target horizon lies."),
     Flag("validation_fraction", float, 0.0, "The share of clients to hold out.", brief=False),
-    Flag("decimal", (".", ","), None, "Where a table leaves its decimal mark open.", brief=False),
-    Flag("infinite_as_missing", bool, False, "Reads a table's inf as a gap.", brief=False),
+    *among(data_flags.SOURCE_FLAGS, "decimal", "infinite_as_missing"),
     Flag("encoding", str, None, "Such as cp1252. By default UTF-8.", brief=False),
     Flag("date_format", str, None, "For strptime, where the dates leave it open.", brief=False),
-    *(
-        flag
-        for flag in data_flags.SOURCE_FLAGS
-        if flag.name in ("split_column", "test_value", "keep_repeats")
-    ),
+    *among(data_flags.SOURCE_FLAGS, "split_column", "test_value", "keep_repeats"),
 ]
 GROUPS = {
     "Data and model": [
@@ -50,7 +45,7 @@ GROUPS = {
         Flag("model", str, "gru", "gru, lstm, module:factory or a .keras file."),
         *models.FLAGS,
         *READER_FLAGS,
-        data_flags.SCHEMA_FLAGS[1],
+        data_flags.DRAFT,
     ],
     # A client has a window for every row, so an epoch is far too long a round.
     **with_defaults(

@@ -272,20 +272,19 @@ class Algorithm:
     def build(
         self,
         model_fn: Any,
-        population: int,
+        ids: Any,
         clients_per_round: int,
         tiers: Any = None,
         spent: Callable[[], Any] = lambda: 0,
-        ids: Any = None,
         **known: Any,
     ) -> Any:
         """Builds the process.
 
-        `tiers` gives each client's tier, and `ids` are the population's. `spent` gives the privacy
-        costs of the runs that this one continues. `known` are further arguments, for a builder
-        that names them.
+        `ids` are the training clients', and `tiers` gives each one's tier. `spent` gives the
+        privacy costs of the runs that this one continues. `known` are further arguments, for a
+        builder that names them.
         """
-        builder = self.builder
+        builder, population = self.builder, len(ids)
         arguments = self._arguments | {name: build() for name, build in self._optimizers.items()}
         arguments |= self._aggregation.arguments(clients_per_round, population, spent)
         arguments |= {name: value for name, value in known.items() if builder.names(name)}
@@ -295,7 +294,7 @@ class Algorithm:
             arguments["tier_of"] = tiers
         if builder.takes("seed"):
             arguments["seed"] = self._seed
-        if (clients := builder.population(population, ids, "rules" in arguments)) is not None:
+        if (clients := builder.population(ids, "rules" in arguments)) is not None:
             arguments["population"] = clients
         if self.topology is not None:
             arguments["mixing"] = tff_fl.mixing_matrix(self.topology, population, seed=self._seed)

@@ -52,11 +52,10 @@ class Builder:
         """Whether it is to get the value of the argument's flag."""
         return self.names(argument) and _flag_of(argument) in options.flags
 
-    def population(self, count: int, ids: Any, has_rules: bool) -> Any:
+    def population(self, ids: Any, has_rules: bool) -> Any:
         """Returns its argument `population`, or None if it is to get none."""
-        if self.names("population") and (has_rules or self.parameters["population"] is None):
-            return count if ids is None else ids
-        return None
+        is_asked = self.names("population") and (has_rules or self.parameters["population"] is None)
+        return ids if is_asked else None
 
     def call(self, model_fn: Any, arguments: Mapping[str, Any]) -> Any:
         """Builds the process."""
@@ -82,9 +81,9 @@ class OwnBuilder(Builder):
             return False
         return options.given(flag) or self.part.requires(argument)
 
-    def population(self, count: int, ids: Any, has_rules: bool) -> Any:
+    def population(self, ids: Any, has_rules: bool) -> Any:
         is_asked = self.names("population") or (has_rules and self.takes("population"))
-        return count if is_asked else None
+        return len(ids) if is_asked else None
 
     def call(self, model_fn: Any, arguments: Mapping[str, Any]) -> Any:
         from tff_fl.rounds import Process

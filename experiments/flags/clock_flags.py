@@ -77,14 +77,14 @@ class Clocking:
         data: "FederatedData",
         devices: Any,
         rounds: Mapping[str, Any],
-        build: "Callable[[list[float], ClientTiers], Any] | None" = None,
-        folder: Path | None = None,
+        build: "Callable[[list[float], ClientTiers], Any]",
+        resumed: Path | None,
     ) -> "tuple[list[float], ClientTiers]":
         """Finds the sizes and the clients' tiers for `--keep=auto`.
 
-        `build` gives the process for a keep and its tiers, and `folder` is the run's.
+        `build` gives the process for a keep and its tiers, and `resumed` is the run's folder,
+        unless it starts afresh.
         """
-        resumed = None if rounds.get("start_afresh") else folder
         work = {name: rounds[name] for name in _WORK if name in rounds}
         keep, tiers = tff_fl.training.tiers_for_devices(
             model_fn,
@@ -100,22 +100,3 @@ class Clocking:
         shown = ", ".join(f"{width} for {n:,}" for width, n in zip(keep, counts, strict=True))
         print(f"--keep=auto gives {shown} clients.", file=sys.stderr)
         return keep, tiers
-
-
-def print_clock(summary: Mapping[str, Any]) -> None:
-    if "simulated_seconds" in summary["last_round"]:
-        print(f"Simulated time: {summary['last_round']['simulated_seconds']:,.3f} s.")
-    if not (found := summary.get("devices")):
-        return
-    never, unable = found["never_contributed"], found["unable"]
-    print(
-        f"  {never['clients']:,} clients, with {never['share_of_examples']:.1%} of the examples, "
-        f"never contributed: {unable['clients']:,} cannot, and "
-        f"{found['always_left_out']['clients']:,} were left out whenever they were invited."
-    )
-    for group in found["by_speed"]:
-        names = [name for name in ("test_accuracy", "test_loss") if name in group][:1]
-        print(
-            f"  {group['lowest_gflops']:.3g} to {group['highest_gflops']:.3g} GFLOPS: "
-            f"{group['updates']:,} updates" + "".join(f", {n} {group[n]:.4f}" for n in names)
-        )

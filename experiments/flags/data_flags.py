@@ -1,20 +1,13 @@
 """The flags that say how images and tables are read, and dealt to clients."""
 
-import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tff_fl._internal.choices import PARTITIONS, TASKS
+from tff_fl._internal.choices import PARTITIONS, TASKS, is_built_in_data
 
 from .options import Flag
 
-if TYPE_CHECKING:
-    from tff_fl.data import FederatedData
-
-SCHEMA_FLAGS = [
-    Flag("schema", str, None, "How to read the data: a schema's file, or a run's folder."),
-    Flag("write_schema", str, None, "Only drafts such a file.", brief=False, recorded=False),
-]
+SCHEMA = Flag("schema", str, None, "How to read the data: a schema's file, or a run's folder.")
+DRAFT = Flag("write_schema", str, None, "Only drafts such a file.", brief=False, recorded=False)
 SOURCE_FLAGS = [
     Flag("client_column", str, None, "A table's column of client names."),
     Flag("label_column", str, None, "A table's column of labels."),
@@ -34,7 +27,7 @@ READER_FLAGS = [
     Flag("num_clients", int, None, "Unless natural. By default 20, or 100 for large data."),
     Flag("validation_fraction", float, 0.0, "The share of training clients to hold out."),
     *SOURCE_FLAGS[:3],
-    SCHEMA_FLAGS[0],
+    SCHEMA,
     Flag("task", TASKS, "classification", "For a table or an .npz."),
     Flag("label_columns", list, None, "Several, for those other tasks.", brief=False),
     Flag("scale_targets", bool, True, "--noscale_targets leaves a regression's.", brief=False),
@@ -51,14 +44,6 @@ READER_FLAGS = [
 ]
 
 
-def write_draft(data: "FederatedData", name: str) -> None:
-    """Writes the data's schema to a new file. One that exists may hold somebody's edits."""
-    if os.path.lexists(path := Path(name).expanduser()):
-        raise FileExistsError(f"{path} exists, and is never overwritten; name a new file.")
-    data.schema.write(path)
-    print(f"The schema is in {path}. Use it with --schema.")
-    if not data.schema.public:
-        print(
-            "It was measured on this data. For differential privacy, replace its figures and lists "
-            'by public knowledge, and then set "public" to true.'
-        )
+def absolute_source(source: str) -> str:
+    """Spells `--data` so that it means the same from any folder, as run.flags has it."""
+    return source if is_built_in_data(source) else str(Path(source).expanduser().absolute())

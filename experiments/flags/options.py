@@ -179,6 +179,11 @@ def find_flag_file(name: str) -> Path:
     return path
 
 
+def among(group: Iterable[Flag], *names: str) -> list[Flag]:
+    """Picks flags that another binary declares. They keep its order, which run.flags follows."""
+    return [flag for flag in group if flag.name in names]
+
+
 def with_defaults(groups: Groups, **defaults: Any) -> Groups:
     return {
         title: [flag._replace(default=defaults.get(flag.name, flag.default)) for flag in group]

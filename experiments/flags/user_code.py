@@ -70,9 +70,8 @@ def _users_place(error: BaseException) -> str | None:
     if isinstance(error, SyntaxError) and error.filename:
         frames.append((error.filename, error.lineno))
     for op_name in _FAILED_OP.findall(str(error)):
-        from tff_fl._internal.autograph import (
-            place_of,  # TensorFlow has started, if an op has failed.
-        )
+        # TensorFlow has started, if an op has failed.
+        from tff_fl._internal.autograph import place_of
 
         frames += filter(None, [place_of(op_name)])
     own = [f"{file}, line {line}" for file, line in frames if _is_users(Path(file))]

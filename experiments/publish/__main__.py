@@ -28,16 +28,16 @@ def publish(options: Options) -> None:
         results.add(Path(path).expanduser().resolve())
     durable.write_text(ROOT / "docs" / "results.md", page(results))
     figures.mkdir(exist_ok=True)
+    by_family = {}
     for family, outcomes in families(results).items():
+        experiments = by_family[family] = experiments_of(outcomes)
         if has_curves(outcomes):
-            experiments = experiments_of(outcomes)
             costs = plots.cost_panels(experiments)
             panels = costs if "memory" in costs else plots.panels_for(experiments)
             plots.draw([figures / f"results_{family}.png"], experiments, list(panels.values()))
         for outcome in outcomes:
             path, status = outcome.baseline.path, f"# Status: {outcome.status()}"
             durable.write_text(path, re.sub("# Status: .*", status, path.read_text("utf-8")))
-    by_family = {name: experiments_of(outcomes) for name, outcomes in families(results).items()}
     by_size.draw(figures / "keys_by_bytes.png", by_family)
     print("docs/results.md is current.")
 

@@ -85,6 +85,7 @@ class Experiment:
         return text + unit
 
     def time_to_target(self) -> str:
+        """Shows the rounds to the target, or how many seeds reached it."""
         if self.target is None:
             return ""
         target = f"{100 * self.target:g}%" if is_percentage(self.metric) else f"{self.target:g}"

@@ -6,8 +6,9 @@ from typing import Any
 import pandas as pd
 from matplotlib.ticker import EngFormatter
 
+from .choice import ROUNDS_TO_TARGET, TIME_TO_TARGET
 from .comparison import TOGETHER, ByTier, Experiment, mean_and_deviation, narrow_models
-from .recorded import BYTES, MEMORY, OPERATIONS, WITH_FROZEN
+from .recorded import BYTES, MEMORY, OPERATIONS, SIMULATED, WITH_FROZEN
 from .tables import Verbatim
 
 _UNITS = dict.fromkeys([*BYTES, WITH_FROZEN, MEMORY], EngFormatter("B", 1)) | {
@@ -57,11 +58,9 @@ def as_numbers(experiments: Sequence[Experiment]) -> list[dict[str, Any]]:
         row |= {} if each.target is None else {"target": each.target}
         row |= of_tiers(tiers.of(each) if tiers.names else narrow_models(each))
         if len(rounds := each.rounds_to_target()) == len(each.runs):
-            row |= mean_and_deviation("rounds_to_target", rounds)
-            row |= mean_and_deviation("simulated_seconds_to_target", each.seconds_at(rounds))
-        row |= mean_and_deviation(
-            "simulated_seconds", each.seconds_at([run.rounds for run in each.runs])
-        )
+            row |= mean_and_deviation(ROUNDS_TO_TARGET, rounds)
+            row |= mean_and_deviation(TIME_TO_TARGET, each.seconds_at(rounds))
+        row |= mean_and_deviation(SIMULATED, each.seconds_at([run.rounds for run in each.runs]))
         rows.append(row | each.costs().dropna().to_dict())
     if together := tiers.plain_together():
         rows.append({"run": TOGETHER} | of_tiers(together) | tiers.plain_costs().dropna().to_dict())

@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 import tff_fl
 from tff_fl.client.spec import ModelSpec
-from tff_fl.data import FederatedData, Population
+from tff_fl.data import FederatedData
 from tff_fl.data.clients.federated_data import Data
-from tff_fl.data.clients.groups import Groups
+from tff_fl.data.clients.population import joined
 from tff_fl.data.loading import load_whole
 from tff_fl.data.text.loading import load_whole_text
 from tff_fl.evaluation.ranking import most_popular
@@ -101,7 +100,7 @@ class Evaluation:
         data = load(self._source(), self.run.schema, **self._options())
         if split == "all":
             note = "All examples are measured, even any that the model trained on."
-            return "all", _noted(data, note, test=_joined(data.train, data.test))
+            return "all", _noted(data, note, test=joined(data.train, data.test))
         if data.test.num_examples:
             note = "The data's test examples are measured. --split=all takes them all."
             return "test", self._unseen(_noted(data, note))
@@ -150,11 +149,3 @@ class Evaluation:
 
 def _noted(data: FederatedData, note: str, **changes: Any) -> FederatedData:
     return dataclasses.replace(data, notes=(*data.notes, note), **changes)
-
-
-def _joined(*parts: Population) -> Population:
-    """Joins populations of one data set, so that each client has its examples of all of them."""
-    rows = np.concatenate([part._rows.rows for part in parts])
-    owners = np.concatenate([part.ids.repeat(part._rows.sizes()) for part in parts])
-    groups = Groups.by_owner(rows, owners, int(owners.max()) + 1)
-    return Population(parts[0]._examples, parts[0]._names, groups.only(groups.sizes() > 0))

@@ -99,9 +99,8 @@ def compare(options: Options) -> None:
 
     def run(name: str, algorithm: algorithm_flags.Algorithm, **known: Any) -> "Result":
         print(f"Training {name}.")
-        known |= {"ids": data.train.ids, "layer": "embedding"}
         return trainer.run(
-            algorithm.build(model_fn, len(data.train), cohort, **known),
+            algorithm.build(model_fn, data.train.ids, cohort, layer="embedding", **known),
             data,
             model_fn,
             callbacks,

@@ -57,8 +57,8 @@ def run_of(path: Path) -> Path | None:
 
 def is_saved_by_a_run(path: Path) -> bool:
     """Whether a run saved the file. An earlier release's shows that only by its scaling."""
-    with contextlib.suppress(zipfile.BadZipFile, *_UNREADABLE), zipfile.ZipFile(path) as archive:
-        return archive.comment == SAVED_BY_A_RUN or _name_in(path) == WRAPPER
+    with contextlib.suppress(zipfile.BadZipFile, *_UNREADABLE):
+        return _mark_of(path) == SAVED_BY_A_RUN or _name_in(path) == WRAPPER
     return False
 
 

@@ -44,12 +44,8 @@ def recommender_fn(build: Factory, data: "InteractionData", measures: Measures) 
     """Makes the `model_fn` for users' items, whose Keras model gives a logit for each."""
     import tensorflow as tf
 
-    model, classes = build(), data.num_classes
-    if (shape := _output_shape_of(model, data.input_shape)) != (classes,):
-        raise ValueError(
-            f"The model's output has shape {shape}, and the data's items need {(classes,)}. Give "
-            "its last layer the factory's num_classes units."
-        )
+    model = build()
+    _require_output(model, data, (data.num_classes,), "the data's items need")
     scores = np.asarray(model(data.train.arrays(data.train.ids[0])[0][:1], training=False))
     if ((scores > 0) & (scores <= 1)).all():
         raise ValueError("The model's scores are probabilities. End it in no activation.")
@@ -68,23 +64,25 @@ def label_shape(data: "FederatedData") -> tuple[int, ...]:
 def forecaster_fn(build: Factory, data: "SeriesData", measures: Measures) -> ModelFn:
     import tensorflow as tf
 
-    wanted = label_shape(data)
-    if (shape := _output_shape_of(build(), data.input_shape)) != wanted:
-        raise ValueError(
-            f"The model's output has shape {shape}, and the targets have shape {wanted}. Build it "
-            "from the factory's output_shape argument, or change --target."
-        )
+    fix = "Build it from the factory's output_shape argument, or change --target."
+    _require_output(build(), data, label_shape(data), "the targets have shape", fix)
     loss = tf.keras.losses.MeanSquaredError
     return measures.model_fn(build, data.train.element_spec, Outputs(), loss)
 
 
 def _require_output_for_each_class(model: Any, data: "FederatedData") -> None:
-    shape, classes = _output_shape_of(model, data.input_shape), data.num_classes
-    if shape != (classes,):
-        raise ValueError(
-            f"The model's output has shape {shape}, and the data's {classes} classes need "
-            f"{(classes,)}. Give its last layer the factory's num_classes units."
-        )
+    _require_output(model, data, (data.num_classes,), f"the data's {data.num_classes} classes need")
+
+
+def _require_output(
+    model: Any,
+    data: "FederatedData",
+    wanted: tuple[int | None, ...],
+    need: str,
+    fix: str = "Give its last layer the factory's num_classes units.",
+) -> None:
+    if (shape := _output_shape_of(model, data.input_shape)) != wanted:
+        raise ValueError(f"The model's output has shape {shape}, and {need} {wanted}. {fix}")
 
 
 def _has_logits(model: Any, data: "FederatedData", binary: bool) -> bool:
@@ -114,13 +112,8 @@ def _classifier_fn(build: Factory, data: "FederatedData", measures: Measures) ->
 def _targets_fn(build: Factory, data: "FederatedData", measures: Measures) -> ModelFn:
     import tensorflow as tf
 
-    model, spec = build(), data.train.element_spec
-    shape, wanted = _output_shape_of(model, data.input_shape), label_shape(data)
-    if shape != wanted:
-        raise ValueError(
-            f"The model's output has shape {shape}, and the labels have shape {wanted}. Give its "
-            "last layer the factory's num_classes units."
-        )
+    model, spec, wanted = build(), data.train.element_spec, label_shape(data)
+    _require_output(model, data, wanted, "the labels have shape")
     if data.settings["task"] == "regression":
         if data.target_scaling is not None and not is_unbounded(model, data.input_shape):
             raise ValueError(
@@ -228,7 +221,6 @@ def _outputs_under_stress(
 
 def _output_shape_of(model: Any, input_shape: tuple[int, ...]) -> tuple[int | None, ...]:
     """Returns the shape of a model's output for one example, and refuses a misfit input."""
-    import numpy as np
     import tensorflow as tf
 
     takes = [tuple(tensor.shape[1:]) for tensor in getattr(model, "inputs", None) or ()]

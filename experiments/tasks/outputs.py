@@ -1,6 +1,7 @@
 """What a binary prints, and the files that it adds to those of `training.run`."""
 
 import math
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -91,6 +92,19 @@ def export_personal(ids: list[int], result: "Result", folder: Path) -> None:
             print(remarks[0])
 
 
+def write_draft(data: "FederatedData", name: str) -> None:
+    """Writes the data's schema to a new file. One that exists may hold somebody's edits."""
+    if os.path.lexists(path := Path(name).expanduser()):
+        raise FileExistsError(f"{path} exists, and is never overwritten; name a new file.")
+    data.schema.write(path)
+    print(f"The schema is in {path}. Use it with --schema.")
+    if not data.schema.public:
+        print(
+            "It was measured on this data. For differential privacy, replace its figures and lists "
+            'by public knowledge, and then set "public" to true.'
+        )
+
+
 def show_data(data: "FederatedData") -> None:
     """Prints the data's sizes, and what the reader decided."""
     held_out = f", {len(data.validation)} validation clients" if data.validation else ""
@@ -131,6 +145,26 @@ def print_summary(summary: Mapping[str, Any]) -> None:
         print(f"Per round: {', '.join(costs)}.")
     if _is_known(dropped := total.get("clients_dropped")) and dropped:
         print(f"{dropped} client updates were dropped as empty or not finite.")
+    _print_clock(summary)
+
+
+def _print_clock(summary: Mapping[str, Any]) -> None:
+    if "simulated_seconds" in summary["last_round"]:
+        print(f"Simulated time: {summary['last_round']['simulated_seconds']:,.3f} s.")
+    if not (found := summary.get("devices")):
+        return
+    never, unable = found["never_contributed"], found["unable"]
+    print(
+        f"  {never['clients']:,} clients, with {never['share_of_examples']:.1%} of the examples, "
+        f"never contributed: {unable['clients']:,} cannot, and "
+        f"{found['always_left_out']['clients']:,} were left out whenever they were invited."
+    )
+    for group in found["by_speed"]:
+        names = [name for name in ("test_accuracy", "test_loss") if name in group][:1]
+        print(
+            f"  {group['lowest_gflops']:.3g} to {group['highest_gflops']:.3g} GFLOPS: "
+            f"{group['updates']:,} updates" + "".join(f", {n} {group[n]:.4f}" for n in names)
+        )
 
 
 def _is_known(value: float | None) -> bool:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tff_fl
-from tff_fl._internal.choices import is_built_in_data
 
+from ..flags.data_flags import absolute_source
 from ..flags.options import Options, as_written
 from . import model_files
 
@@ -128,13 +128,8 @@ class Reading:
 
     def _may_be_this_command(self, flag_file: Path) -> bool:
         stored = as_written(flag_file.read_text("utf-8", "replace")).get("data")
-        same_data = stored == (self._source and recorded_source(self._source))
+        same_data = stored == (self._source and absolute_source(self._source))
         return same_data and is_of_earlier_release(flag_file.parent)
-
-
-def recorded_source(source: str) -> str:
-    """What run.flags says for `--data`."""
-    return source if is_built_in_data(source) else str(Path(source).expanduser().absolute())
 
 
 def is_of_earlier_release(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""What the classification and the forecasting binaries share: from flags and data to a run."""
+"""What the four training binaries share: from flags and data to a run."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ from ..flags.options import Flag, Options
 from ..flags.specs import Part
 from . import measures, models, outputs
 from .models import Factory
-from .reading import Reading, is_of_earlier_release, recorded_source
+from .reading import Reading, is_of_earlier_release
 
 if TYPE_CHECKING:
     from tff_fl.data import FederatedData
@@ -74,7 +74,7 @@ class Trainer:
     def write_draft(self, load: Callable[..., "Data"]) -> None:
         """Reads the data with `load`, and drafts its schema in the file of `--write_schema`."""
         source, seed, draft = map(self._options.take, ("data", "seed", "write_schema"))
-        data_flags.write_draft(load(source, seed=seed, **self._given), draft)
+        outputs.write_draft(load(source, seed=seed, **self._given), draft)
 
     def read(
         self, load: Callable[..., "Data"], factory_for: Callable[["Data"], Factory]
@@ -119,7 +119,7 @@ class Trainer:
         from tff_fl.training.privacy import Inheritance
 
         tiers, data = self._tiering.deal(data)
-        options, population = self._options, len(data.train)
+        options = self._options
         epochs, steps = map(self._rounds.get, ("client_epochs_per_round", "client_steps_per_round"))
         epochs = self._rounds.get("max_client_epochs") or epochs
         require_feasible_work(data.train, self._rounds["client_batch_size"], epochs, steps)
@@ -135,14 +135,12 @@ class Trainer:
         def build(keep: list[float] | None, tiers: Any) -> Any:
             if keep is not None:
                 self._algorithm.use_keep(keep)
-            return self._algorithm.build(
-                model_fn, population, cohort, tiers, spent=spent, ids=data.train.ids
-            )
+            return self._algorithm.build(model_fn, data.train.ids, cohort, tiers, spent)
 
         keep = None
         with tff_fl.training.resuming(resumed):
             if self._algorithm.finds_tiers:
-                found = model_fn, data, devices, self._rounds, build, folder
+                found = model_fn, data, devices, self._rounds, build, resumed
                 keep, tiers = self._clocking.find_tiers(*found)
             process = build(keep, tiers)
         exported = outputs.clients_to_export(self._exported, process, data)
@@ -163,7 +161,6 @@ class Trainer:
             **self._rounds | {"clients_per_round": cohort, "clients_per_tier": quotas},
         )
         outputs.print_summary(result.summary)
-        clock_flags.print_clock(result.summary)
         outputs.export_personal(exported, result, folder)
         if delta := options.applied.get("delta"):
             epsilon = result.metrics[-1]["epsilon"]
@@ -205,4 +202,4 @@ def settle_data(options: Options, data: "FederatedData") -> None:
         if name != "seed":  # The data may have that of the run that this one starts from.
             options.settle(name, value)
     if (source := options.applied.get("data")) is not None:
-        options.settle("data", recorded_source(source))
+        options.settle("data", data_flags.absolute_source(source))

@@ -34,8 +34,3 @@ def side_by_side(
             row["Other / ours"] = ratio(values[1], values[0])
         table.append(row)
     return table
-
-
-def markdown(table: Table) -> str:
-    rows = [list(table[0]), ["---"] * len(table[0]), *(row.values() for row in table)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)

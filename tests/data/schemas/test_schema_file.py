@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from experiments.flags.data_flags import write_draft
+from experiments.tasks.outputs import write_draft
 from tff_fl import data
 from tff_fl.data import Schema
 
