@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tff_fl._internal import stacks
+from tff_fl._internal import attributes, stacks
 
 
 @contextlib.contextmanager
@@ -23,8 +23,7 @@ def initializers_seeded(seed: int) -> Iterator[None]:
         holder.generator = previous
 
 
-@contextlib.contextmanager
-def shapes_without_cudnn() -> Iterator[None]:
+def shapes_without_cudnn() -> contextlib.AbstractContextManager[None]:
     """Spares an LSTM or a GRU the tracing of its cuDNN variant while Keras only infers shapes.
 
     That is half the time of building such a model, in a graph that Keras then discards. Every graph
@@ -37,11 +36,7 @@ def shapes_without_cudnn() -> Iterator[None]:
         if not getattr(tf.compat.v1.get_default_graph(), "name", "").endswith("_scratch_graph"):
             register(*args, **kwargs)
 
-    recurrent.function_register = register_unless_discarded
-    try:
-        yield
-    finally:
-        recurrent.function_register = register
+    return attributes.replaced([(recurrent, "function_register", register_unless_discarded)])
 
 
 @contextlib.contextmanager
@@ -70,9 +65,8 @@ def _keras_3_seeded(generator: random.Random) -> Iterator[None]:
         is_set = seeds.global_state.get_global_attribute("global_random_seed") is not None
         return random.randint(low, high) if is_set else generator.randint(low, high)
 
-    previous, seeds.python_random = seeds.python_random, types.SimpleNamespace(randint=randint)
-    try:
-        with unset_in_keras_3("global_seed_generator", "global_random_seed"):
-            yield
-    finally:
-        seeds.python_random = previous
+    with (
+        attributes.replaced([(seeds, "python_random", types.SimpleNamespace(randint=randint))]),
+        unset_in_keras_3("global_seed_generator", "global_random_seed"),
+    ):
+        yield

@@ -41,7 +41,7 @@ from tensorflow_federated.python.learning.optimizers import (
     yogi,
 )
 
-from tff_fl._internal import keras_state, stacks
+from tff_fl._internal import attributes, keras_state, stacks
 
 autocast_variable = stacks.keras_internals("mixed_precision.autocast_variable")
 compile_utils = stacks.keras_internals("engine.compile_utils")
@@ -183,7 +183,7 @@ def outputs_noted(model: tf.keras.Model) -> Iterator[dict[int, list[Any]]]:
 
     Keras has no hook after a call. In a trace, this method gives it the function to call.
     """
-    method, layers = "_autographed_call", all_layers(model)
+    method = "_autographed_call"
     noted: dict[int, list[Any]] = {}
 
     def note(layer: tf.keras.layers.Layer) -> Callable[..., Any]:
@@ -197,13 +197,8 @@ def outputs_noted(model: tf.keras.Model) -> Iterator[dict[int, list[Any]]]:
 
         return noting
 
-    for layer in layers:
-        vars(layer)[method] = functools.partial(note, layer)
-    try:
+    with attributes.replaced((x, method, functools.partial(note, x)) for x in all_layers(model)):
         yield noted
-    finally:
-        for layer in layers:
-            vars(layer).pop(method, None)
 
 
 def saved_attributes(holder: Any) -> dict[str, Any]:
@@ -502,13 +497,13 @@ def cancellation_manager() -> Any:
 
 
 def call_function(
-    name: str, inputs: list[tf.Tensor], outputs: int, attributes: tuple[Any, ...], manager: Any
+    name: str, inputs: list[tf.Tensor], outputs: int, options: tuple[Any, ...], manager: Any
 ) -> list[tf.Tensor]:
     """Runs a function. The public call is slow, and keeps one `manager` for all threads."""
     handle = context.context()._handle
     try:
         return pywrap_tfe.TFE_Py_ExecuteCancelable(
-            handle, "", name, inputs, attributes, manager._impl, outputs
+            handle, "", name, inputs, options, manager._impl, outputs
         )
     except core._NotOkStatusException as status:
         raise core._status_to_exception(status) from None

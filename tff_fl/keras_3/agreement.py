@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import tensorflow as tf
 
+from tff_fl._internal import attributes
 from tff_fl._internal.stacks import keras_3_internals
 from tff_fl.keras_3 import graph, layers
 from tff_fl.keras_3.copying import MASK_CARRIERS, OUTPUTS, Adjustments, Copy
@@ -48,17 +49,9 @@ class Watch:
         self.modes: dict[int, set[bool]] = collections.defaultdict(set)
         self.masked: dict[int, set[str]] = collections.defaultdict(set)
 
-    @contextlib.contextmanager
-    def on(self) -> Iterator[None]:
-        before = {at: vars(layer).get("call") for at, layer in self._layers.items()}
-        for at, layer in self._layers.items():
-            vars(layer)["call"] = self._watched(at, layer)
-        try:
-            yield
-        finally:
-            for at, layer in self._layers.items():
-                del vars(layer)["call"]
-                vars(layer).update({"call": before[at]} if before[at] else {})
+    def on(self) -> contextlib.AbstractContextManager[None]:
+        layers = self._layers.items()
+        return attributes.replaced((x, "call", self._watched(at, x)) for at, x in layers)
 
     def _watched(self, at: int, layer: Any) -> Callable[..., Any]:
         call, signature = layer.call, inspect.signature(layer.call)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 import tree
 
-from tff_fl._internal import private_api
+from tff_fl._internal import attributes, private_api
 from tff_fl.client.messages import Client
 from tff_fl.client.spec import ModelFn, ModelSpec
 from tff_fl.data import FederatedData
@@ -185,17 +185,12 @@ def _first_input(model: tf.keras.Model, layers: Sequence[Any], x: np.ndarray) ->
         found.extend(tf.nest.flatten(inputs))
         raise _ReachedError
 
-    own_calls: list[Callable[..., Any] | None] = [vars(layer).get("call") for layer in layers]
-    for layer in layers:
-        vars(layer)["call"] = stop
-    try:
-        # Keras wraps errors in its own. If the model cannot take `x`, another check says so.
-        with contextlib.suppress(Exception):
-            model(x.astype(np.float32), training=False)
-    finally:
-        for layer, call in zip(layers, own_calls, strict=True):
-            del vars(layer)["call"]
-            vars(layer).update({"call": call} if call else {})
+    # Keras wraps errors in its own. If the model cannot take `x`, another check says so.
+    with (
+        attributes.replaced((each, "call", stop) for each in layers),
+        contextlib.suppress(Exception),
+    ):
+        model(x.astype(np.float32), training=False)
     with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # Inside a tf.function.
         return np.asarray(found[0], np.float64) if found else None
     return None

@@ -6,14 +6,13 @@ import inspect
 import json
 import sys
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tff_fl._internal import durable, private_api
+from tff_fl._internal import attributes, durable, private_api
 from tff_fl._internal.choices import FOR_KERAS_3, SAVED_BY_A_RUN, SAVED_FOR_KERAS_3
 from tff_fl._internal.stacks import KERAS_2
 from tff_fl.training.output.keras_files import configs, translation, weights
@@ -140,15 +139,12 @@ def _keras_2_cautions(model: tf.keras.Model, layout: weights.Layout) -> list[str
     return said
 
 
-@contextlib.contextmanager
-def _activations_renamed(model: tf.keras.Model) -> Iterator[None]:
+def _activations_renamed(model: tf.keras.Model) -> contextlib.AbstractContextManager[None]:
     """Has its block save a user's function under a name that Keras takes for nothing else."""
-    with contextlib.ExitStack() as undo:
-        for layer, setting, name in _misnamed_activations(model):
-            function = vars(layer)[setting]
-            undo.callback(vars(layer).__setitem__, setting, function)
-            vars(layer)[setting] = _named(function, name)
-        yield
+    return attributes.replaced(
+        (layer, setting, _named(vars(layer)[setting], name))
+        for layer, setting, name in _misnamed_activations(model)
+    )
 
 
 def _named(function: Any, name: str) -> Any:
