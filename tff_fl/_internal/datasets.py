@@ -86,7 +86,7 @@ class Batches(NamedTuple):
     order: np.ndarray  # Places in `rows`, epoch after epoch. The last epoch may be cut short.
     batch_size: int
 
-    def starts(self, offset: int = 0) -> list[int]:
+    def starts(self, offset: int) -> list[int]:
         """Lists each batch's first place in `order`, plus `offset`."""
         stop, epoch = offset + len(self.order), len(self.rows) or 1
         return [
@@ -129,8 +129,7 @@ class DeferredBatches(DeferredDataset):
         take, (rows, order, batch_size) = self.takers().take, self.batches()
         full, rest = divmod(len(rows), batch_size)
         sizes = [batch_size] * full + [rest] * (rest > 0) or [batch_size]
-        specs = tree.flatten(self._element_spec)
-        size = len(order) * sum(s.dtype.size * s.shape[1:].num_elements() for s in specs)
+        size = len(order) * example_bytes(self._element_spec)
         if len(order) <= len(rows) or size <= _MOST_REPEATED_BYTES:
             return cut_into_batches(take(rows[order]), sizes, self._element_spec)
         return _gather_batches(take(rows), order, sizes)
@@ -190,6 +189,11 @@ def batched_spec(arrays: Any) -> Any:
     return tree.map_structure(
         lambda part: tf.TensorSpec((None, *part.shape[1:]), part.dtype), arrays
     )
+
+
+def example_bytes(batch_spec: Any) -> int:
+    """Counts the bytes of one example. A part of unknown size counts as none."""
+    return sum(s.dtype.size * (s.shape[1:].num_elements() or 0) for s in tree.flatten(batch_spec))
 
 
 def cut_into_batches(arrays: Any, sizes: Sequence[int], spec: Any) -> tf.data.Dataset:

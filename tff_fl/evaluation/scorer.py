@@ -18,7 +18,7 @@ import tensorflow_federated as tff
 import tree
 
 from tff_fl._internal import autograph, private_api
-from tff_fl._internal.datasets import DeferredDataset, cut_into_batches
+from tff_fl._internal.datasets import DeferredDataset, cut_into_batches, example_bytes
 from tff_fl.client.measures import entries, result_of
 from tff_fl.client.model import ClientModel, assign, fold
 from tff_fl.client.objective import Batch
@@ -157,8 +157,7 @@ def _measured(model: ClientModel, weights: ModelWeights, group: _Group) -> Any:
 
 def _groups(population: Population, batch: int) -> Iterator[_Group]:
     spec = population.element_spec
-    example_bytes = sum(p.dtype.size * math.prod(p.shape[1:]) for p in tf.nest.flatten(spec))
-    most = min(_GROUP_EXAMPLES, _GROUP_BYTES // max(1, example_bytes))
+    most = min(_GROUP_EXAMPLES, _GROUP_BYTES // max(1, example_bytes(spec)))
 
     def group(start: int, stop: int) -> _Group:
         ids = population.ids[start:stop]

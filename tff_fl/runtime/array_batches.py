@@ -22,12 +22,14 @@ from tff_fl.runtime.function_defs import (
     LOOPS,
     NoShortcut,
     Writer,
+    arguments_of,
     callees,
+    data_inputs,
     node_name,
     rename_tensors,
     results_of,
-    shape_list,
     turn_into_no_op,
+    unknown_shapes,
 )
 
 _CURSOR = [tf.int32, tf.int32, tf.variant]
@@ -82,12 +84,11 @@ def read_cursors(functions: list[Any], cursors: Sequence[str], has_pixels: bool)
 
 def _replace(node: Any, write: Writer, has_pixels: bool) -> dict[str, str]:
     """Adds ops that do the node's work, which then only waits for them. Maps its outputs."""
-    inputs = [tensor for tensor in node.input if not tensor.startswith("^")]
+    inputs = data_inputs(node)
     waits, outputs = node.input[len(inputs) :], {}
 
     def opened(optional: str, types: list[Any]) -> list[str]:
-        shapes = shape_list([tf.TensorShape(None).as_proto()] * len(types))
-        attributes = {"output_types": types, "output_shapes": shapes}
+        attributes = {"output_types": types, "output_shapes": unknown_shapes(len(types))}
         return write.outputs("OptionalGetValue", optional, *waits, **attributes)
 
     def after(number: str) -> str:
@@ -149,7 +150,7 @@ class _Links:
         self._main = functions[-1]
         for name, function in self._by_name.items():
             for node in function.node_def:
-                inputs = [(name, tensor) for tensor in node.input if not tensor.startswith("^")]
+                inputs = [(name, tensor) for tensor in data_inputs(node)]
                 for one, other in self._pairs(name, node, inputs):
                     self._linked[one].append(other)
                     self._linked[other].append(one)
@@ -165,7 +166,7 @@ class _Links:
             found |= linked
             waiting += linked
         main = self._main.signature.name
-        ends = {(main, tensor) for tensor in (*_arguments(self._main), *results_of(self._main))}
+        ends = {(main, tensor) for tensor in (*arguments_of(self._main), *results_of(self._main))}
         changed: set[tuple[str, str]] = set()
         for function, tensor in found:
             uses, maker = self._readers[function, tensor], node_name(tensor)
@@ -193,11 +194,7 @@ class _Links:
             yield from zip(inputs, outputs(len(inputs)), strict=True)
         for callee in callees(node.attr) if node.op in _PASSING else ():
             function, given = self._by_name[callee.name], inputs[node.op in BRANCHES :]
-            yield from zip(given, ((callee.name, a) for a in _arguments(function)), strict=True)
+            yield from zip(given, ((callee.name, a) for a in arguments_of(function)), strict=True)
             if not (node.op in LOOPS and callee.name == node.attr["cond"].func.name):
                 results = [(callee.name, tensor) for tensor in results_of(function)]
                 yield from zip(results, outputs(len(results)), strict=True)
-
-
-def _arguments(function: Any) -> list[str]:
-    return [argument.name for argument in function.signature.input_arg]

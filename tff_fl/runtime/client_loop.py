@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tff_fl._internal import private_api
-from tff_fl._internal.datasets import DeferredBatches
+from tff_fl._internal.datasets import DeferredBatches, example_bytes
 from tff_fl._internal.tensors import adopted
 from tff_fl.runtime import array_batches, sequences
 from tff_fl.runtime.cancellation import Cancellation
@@ -68,10 +68,7 @@ class ClientLoop:
         self._graph.write_now()
         self.folds = bool(totals)
         self.takes_many = self.folds and not client_pass.kept
-        self._example_bytes = max(
-            sum(spec.dtype.size * (spec.shape[1:].num_elements() or 0) for spec in specs)
-            for specs in datasets.values()
-        )
+        self._example_bytes = max(map(example_bytes, datasets.values()))
         self._examples_a_second = 0.0
 
     def examples(self, client: Values) -> int:

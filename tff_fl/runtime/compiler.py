@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
+import tree
 
 from tff_fl.runtime import graph_import, stacked_select, steps
 from tff_fl.runtime.graph import Graph
@@ -47,7 +48,7 @@ def flatten(computation: tff.Computation, functions: list[tff.Computation]) -> D
     if tff.types.contains(signature.result, lambda part: isinstance(part, tff.FunctionType)):
         raise _refusal("a computation that returns a function")
     argument = compiler.parameter(signature.parameter, iter(functions))
-    results = tuple(_leaves(compiler.load(computation)(argument)))
+    results = _leaves(compiler.load(computation)(argument))
     parameters = tuple(leaf for leaf in _leaves(argument) if isinstance(leaf, int))
     return Dataflow(parameters, _live(compiler.steps, results)[0], results, compiler.at_clients)
 
@@ -92,7 +93,7 @@ class _Compiler:
 
     def _emit(self, kind: type[steps.Step], inputs: Any, result_type: Any, *fields: Any) -> Any:
         result = self._new(result_type)
-        self.steps.append(kind(tuple(_leaves(inputs)), tuple(_leaves(result)), *fields))
+        self.steps.append(kind(_leaves(inputs), _leaves(result), *fields))
         if self._in_client:
             self.at_clients.update(_leaves(result))
         return result
@@ -134,13 +135,13 @@ class _Compiler:
             self._in_client and isinstance(argument, int) and self._lone_elements.get(argument)
         )
         if element and (positions := graph_import.unwrapped_positions(graph.source)):
-            leaves = list(_leaves(element()))
-            return _packed(self._new(signature.result), (leaves[i] for i in positions))
+            parts = _leaves(element())
+            return tree.unflatten_as(self._new(signature.result), [parts[i] for i in positions])
         leaves, inputs = list(_leaves(argument)), sequences(signature.parameter)
         for at in sorted(inputs, reverse=True) if self._in_client else ():
             length, stacks = self._stacks.get(leaves[at], (0, None))
             if stacks and (changed := stacked_select.taking_stacks(graph, at, length)):
-                graph, given = changed, list(_leaves(stacks()))
+                graph, given = changed, _leaves(stacks())
                 leaves[at : at + 1] = given
                 inputs = {i + (i > at) * (len(given) - 1): t for i, t in inputs.items() if i != at}
         outputs = tuple(
@@ -167,8 +168,9 @@ class _Compiler:
                 value, zero, accumulate, merge, report = argument
                 types = signature.parameter
                 folding = self._function(accumulate, types[2]), self._function(merge, types[3])
-                zero = tuple(_leaves(zero))
-                return report(self._emit(steps.Fold, value, types[2].result, zero, *folding))
+                return report(
+                    self._emit(steps.Fold, value, types[2].result, _leaves(zero), *folding)
+                )
             case "federated_select":
                 return self._select(signature, argument)
             case "sequence_map":
@@ -218,25 +220,15 @@ class _Compiler:
         outer = self.steps, self._in_function
         self.steps, self._in_function = [], True
         argument = self._new(signature.parameter)
-        results = tuple(_leaves(function(argument)))
+        results = _leaves(function(argument))
         body, reads = _live(self.steps, results)
         self.steps, self._in_function = outer
-        parameters = tuple(_leaves(argument))
+        parameters = _leaves(argument)
         return steps.Function(parameters, tuple(body), results, tuple(reads - set(parameters)))
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
-        for field in value:
-            yield from _leaves(field)
-    else:
-        yield value
-
-
-def _packed(like: Any, leaves: Iterator[Any]) -> Any:
-    return (
-        tuple(_packed(field, leaves) for field in like) if isinstance(like, tuple) else next(leaves)
-    )
+def _leaves(value: Any) -> tuple[Any, ...]:
+    return tuple(tree.flatten(value))
 
 
 def _live(program: list[steps.Step], results: steps.Slots) -> tuple[list[steps.Step], set[int]]:

@@ -22,7 +22,7 @@ def new_function(name: str, types: Sequence[int]) -> tuple[Any, list[str]]:
     function.signature.is_stateful = True
     for i, dtype in enumerate(types):
         function.signature.input_arg.add(name=f"input_{i}", type=dtype)
-    return function, [argument.name for argument in function.signature.input_arg]
+    return function, arguments_of(function)
 
 
 def add_node(function: Any, name: str, op: str, inputs: list[str], attr: Mapping[str, Any]) -> None:
@@ -58,6 +58,10 @@ def shape_list(shapes: Sequence[Any]) -> Any:
     return tf.compat.v1.AttrValue(list={"shape": shapes})
 
 
+def unknown_shapes(count: int) -> Any:
+    return shape_list([tf.TensorShape(None).as_proto()] * count)
+
+
 def callees(attributes: Mapping[str, Any]) -> Iterator[Any]:
     """Yields each reference to a function among a node's attributes."""
     for attribute in attributes.values():
@@ -66,6 +70,11 @@ def callees(attributes: Mapping[str, Any]) -> Iterator[Any]:
 
 def node_name(tensor: str) -> str:
     return tensor.lstrip("^").partition(":")[0]
+
+
+def data_inputs(node: Any) -> list[str]:
+    """Lists the tensors that a node reads, without the nodes that it only waits for."""
+    return [tensor for tensor in node.input if not tensor.startswith("^")]
 
 
 def typed_outputs(node: Any, library: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
@@ -97,6 +106,10 @@ def rename_tensors(function: Any, new_names: Mapping[str, str]) -> None:
             node.input[:] = [new_names.get(tensor, tensor) for tensor in node.input]
     for key, tensor in list(function.ret.items()):
         function.ret[key] = new_names.get(tensor, tensor)
+
+
+def arguments_of(function: Any) -> list[str]:
+    return [argument.name for argument in function.signature.input_arg]
 
 
 def results_of(function: Any) -> list[str]:

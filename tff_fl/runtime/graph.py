@@ -15,6 +15,9 @@ from tff_fl._internal import private_api
 from tff_fl.runtime import gpu_graphs, graph_import, one_thread
 from tff_fl.runtime.cancellation import Cancellation
 
+# Within one graph only data orders the ops, and these can pass it by another way.
+_OUTSIDE_EFFECTS = ("PyFunc", "WriteFile", "SaveV2", "SaveDataset", "DatasetToTFRecord")
+
 
 class Graph:
     """Maps flat tensors to flat tensors. It keeps no state, so all threads share one."""
@@ -65,13 +68,15 @@ class Graph:
         """Writes the functions for its first call, which raises whatever `write` may."""
         self._written = self.functions(self._name)
 
-    def has_op(self, op: str) -> bool:
-        return op.encode() in pickle.dumps(self.source)
+    def has_op(self, *ops: str) -> bool:
+        """Whether it may have one of these. A source's pickle holds all its ops' names."""
+        source = pickle.dumps(self.source)
+        return any(op.encode() in source for op in ops)
 
     @functools.cached_property
     def has_outside_effects(self) -> bool:
-        """Whether it calls Python or writes a file. A source's pickle holds all its ops' names."""
-        return graph_import.has_outside_effects(pickle.dumps(self.source))
+        """Whether it calls Python or writes a file."""
+        return self.has_op(*_OUTSIDE_EFFECTS)
 
     def _call(self, inputs: list[tf.Tensor], cancellation: Cancellation) -> list[tf.Tensor]:
         tokens = [tf.constant(uuid.uuid4().hex) for _ in range(self._inputs - len(inputs))]

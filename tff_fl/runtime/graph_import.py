@@ -33,9 +33,6 @@ _ANONYMOUS_TWINS = {
 _SAFE_TO_SHARE = ("MutexV2", "SummaryWriter")
 # These pair the CPU and GPU forms of a Keras RNN by name.
 _NAMING_ATTRIBUTES = ("api_implements", "backward_function_name", "forward_function_name")
-# Within one graph only data orders the ops, and these can pass it by another way.
-_OUTSIDE_EFFECTS = (b"PyFunc", b"WriteFile", b"SaveV2", b"SaveDataset", b"DatasetToTFRecord")
-
 _VARIANT = tf.variant.as_datatype_enum
 _RESOURCE = tf.resource.as_datatype_enum
 
@@ -86,10 +83,6 @@ def unwrapped_positions(computation: Any) -> list[int] | None:
     return [position for _, position in sources]
 
 
-def has_outside_effects(serialized: bytes) -> bool:
-    return any(op in serialized for op in _OUTSIDE_EFFECTS)
-
-
 def is_constant(main: Any) -> bool:
     """Whether it only makes constants, as the zero of an aggregation does."""
     ops = {node.op for node in main.node_def}
@@ -115,8 +108,7 @@ def _main_function(graph: Any, computation: Any) -> Any:
         producer, _, index = tensor.partition(":")
         return outputs[producer][int(index or 0)]
 
-    main = tf.compat.v1.GraphDef().library.function.add()
-    main.signature.is_stateful = True
+    main, _ = new_function("", [])
     for i, (placeholder, argument) in enumerate(arguments.items()):
         attributes = nodes[placeholder].attr
         main.signature.input_arg.add(name=argument, type=attributes["dtype"].type)

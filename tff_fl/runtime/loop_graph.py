@@ -18,9 +18,9 @@ from tff_fl.runtime.function_defs import (
     reference_to,
     rename_tensors,
     set_results,
-    shape_list,
     turn_into_no_op,
     typed_outputs,
+    unknown_shapes,
 )
 from tff_fl.runtime.inlining import drop_identities, inline_calls
 from tff_fl.runtime.schedule import GraphPart
@@ -208,7 +208,7 @@ class _Loop:
             cond=reference_to(condition),
             body=reference_to(self.body),
             parallel_iterations=1,
-            output_shapes=shape_list([tf.TensorShape(None).as_proto()] * len(types)),
+            output_shapes=unknown_shapes(len(types)),
             **private_api.AS_TRACED_LOOPS,
         )
         return condition, dict(zip(self._starts, finals, strict=True))

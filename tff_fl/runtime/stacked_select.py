@@ -12,6 +12,8 @@ from tff_fl.runtime import steps
 from tff_fl.runtime.function_defs import (
     NoShortcut,
     Writer,
+    arguments_of,
+    data_inputs,
     is_pure,
     node_name,
     rename_tensors,
@@ -48,7 +50,7 @@ def _gathering_all(graph: Graph, name: str) -> list[Any]:
     functions = graph.functions(name)
     inline_calls(functions)
     main = functions[-1]
-    flow, arguments = _Flow(main), [argument.name for argument in main.signature.input_arg]
+    flow, arguments = _Flow(main), arguments_of(main)
     if not all(is_pure(node.op) for node in main.node_def):
         raise NoShortcut
 
@@ -131,12 +133,8 @@ class _Flow:
 
     def only_reader(self, tensor: str, op: str) -> tuple[Any, list[Any]]:
         """Returns the one node that reads `tensor`, and the `Identity` ops that pass it on."""
-        nodes = [n for n in self._nodes.values() if tensor in map(self.source, _data_inputs(n))]
+        nodes = [n for n in self._nodes.values() if tensor in map(self.source, data_inputs(n))]
         readers = [node for node in nodes if node.op != "Identity"]
         if [node.op for node in readers] != [op] or tensor in map(self.source, self._results):
             raise NoShortcut
         return readers[0], [node for node in nodes if node.op == "Identity"]
-
-
-def _data_inputs(node: Any) -> list[str]:
-    return [tensor for tensor in node.input if not tensor.startswith("^")]

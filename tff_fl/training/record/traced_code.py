@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_fl.runtime.function_defs import data_inputs, node_name
 from tff_fl.training.record.values import plain_digest
 
 _SEEDS = ("seed", "seed2")  # Keras draws them anew for each model.
@@ -44,7 +45,7 @@ class TracedCode:
         own = {node.name: "call" if node.op in functions else _described(node) for node in nodes}
         self.ops.update(node.op for node in nodes if not _initializes(node))
         wired = (
-            (own[node.name], [own.get(name.partition(":")[0], "") for name in _data_inputs(node)])
+            (own[node.name], [own.get(node_name(name), "") for name in data_inputs(node)])
             for node in nodes
         )
         return plain_digest(sorted(wired))
@@ -52,10 +53,6 @@ class TracedCode:
 
 def _initializes(node: Any) -> bool:
     return "/Initializer/" in node.name
-
-
-def _data_inputs(node: Any) -> Iterator[str]:
-    return (name for name in node.input if not name.startswith("^"))
 
 
 def _described(node: Any) -> str:
