@@ -26,7 +26,7 @@ def converted(function: Callable[..., Any]) -> Callable[..., Any]:
     if str(getattr(function, "__module__", "")).startswith("tff_fl."):
         return function
     rewritten = tf.__internal__.autograph.tf_convert(function, ag_ctx.control_status_ctx())
-    return noting_places(rewritten, function)
+    return _noting_places(rewritten, function)
 
 
 def traced(function: Callable[..., Any], *specs: Any, **named_specs: Any) -> Any:
@@ -45,7 +45,7 @@ _SCOPE = "in."
 _PLACES: dict[str, tuple[str, int]] = {}
 
 
-def noting_places(call: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+def _noting_places(call: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps `call`, AutoGraph's rewrite of `function`, to note the line of each op it makes."""
     plain = inspect.unwrap(function if inspect.isroutine(function) else _called_by(function))
     if (

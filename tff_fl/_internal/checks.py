@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 def whole_number(option: str, value: Any, *, minimum: int) -> int:
     if type(value) is int and value >= minimum:  # The test for `Integral` is slow.
         return value
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+    if not is_integer(value) or value < minimum:
         raise ValueError(f"{option} must be a whole number of at least {minimum}, not {value!r}.")
     return int(value)
 

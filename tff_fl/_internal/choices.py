@@ -1,4 +1,4 @@
-"""The names that arguments may take. They are here so that flags know them without TensorFlow."""
+"""The names of choices, columns and files that flags and reports need without TensorFlow."""
 
 import os
 import re
@@ -11,6 +11,7 @@ CLIENT_WEIGHTINGS = ("examples", "uniform")
 KERAS_DATA = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 NODE_INITS = ("shared", "independent", "scaled")
 PARTITIONS = ("natural", "iid", "dirichlet", "shards")
+PRECISIONS = ("float32", "bfloat16")
 RESCALE_EXPONENTS = {"sqrt": 0.5, "linear": 1.0, "none": 0.0}
 SELECTIONS = ("random", "shared", "static", "rolling", "importance", "blocks", "pool")
 TARGETS = ("horizon", "next", "sequence")
@@ -77,6 +78,3 @@ def mode_of(metric: str) -> str | None:
     modes = {mode for mode, words in _MODES.items() if words.intersection(metric.split("_"))}
     modes |= {"max"} if "accuracy" in metric else set()
     return modes.pop() if len(modes) == 1 else None
-
-
-PRECISIONS = ("float32", "bfloat16")

@@ -342,7 +342,7 @@ def is_sgd(optimizer: object) -> bool:
 
 
 def is_plain_sgd(optimizer: object) -> bool:
-    """Whether a step may be made in place."""
+    """Tells whether it is TFF's SGD without momentum, whose step needs no state."""
     return isinstance(optimizer, sgdm._SGD) and not optimizer._momentum
 
 

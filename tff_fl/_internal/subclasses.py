@@ -8,17 +8,15 @@ from typing import Any
 import tensorflow as tf
 
 
-def hooks_of(base: type) -> list[str]:
-    return [name for name, member in vars(base).items() if name[0] != "_" and callable(member)]
-
-
-def overrides(instance: object, base: type, hook: str) -> bool:
-    return getattr(type(instance), hook) is not getattr(base, hook)
+def overrides(instance: object, base: type, *hooks: str) -> bool:
+    """Whether its class replaces any of these methods of `base`."""
+    return any(getattr(type(instance), hook) is not getattr(base, hook) for hook in hooks)
 
 
 def require_sound(instance: Any, base: type) -> None:
     """Refuses a setting that is no field, and a misspelt hook."""
-    kind, hooks = type(instance).__name__, hooks_of(base)
+    kind = type(instance).__name__
+    hooks = [name for name, member in vars(base).items() if name[0] != "_" and callable(member)]
     fields = {field.name for field in dataclasses.fields(instance)}
     annotated = [
         name
@@ -42,7 +40,7 @@ def require_sound(instance: Any, base: type) -> None:
                 f"{kind}.{name} is no hook and would never be called. Rename it to {near[0]}, or "
                 "start its name with an underscore."
             )
-    if not any(overrides(instance, base, hook) for hook in hooks):
+    if not overrides(instance, base, *hooks):
         raise TypeError(f"{kind} overrides no hook. The hooks are {', '.join(hooks)}.")
 
 

@@ -109,9 +109,8 @@ class Widths:
         """Measures BatchNorm's statistics anew, since their mean over narrow models fits none."""
         if not self._recompute:
             return weights
-        if (
-            dealt := self._tiers.dealing.dealt
-        ):  # These stand for real devices, which may be too small.
+        # Dealt tiers stand for real devices, which may be too small for the model.
+        if dealt := self._tiers.dealing.dealt:
             can_hold = np.array([self._tiers.can_measure(tier, t) for t in range(dealt.count)])
             train = only(train, can_hold[dealt.by_id]) or train
         return refreshed(model_fn, weights, train, self._spec.seed)

@@ -71,9 +71,7 @@ class Copy:
         first_input = tensors[id(wiring.inputs[0])]
 
         def connected(structure: Any) -> Any:
-            return tree.map_structure(
-                lambda x: tensors.get(id(x)) if id(x) in tensors else x, structure
-            )
+            return tree.map_structure(lambda x: tensors.get(id(x), x), structure)
 
         for node in graph.calls(source):
             with naming(node.operation, "layer" if graph.is_layer(node.operation) else "op"):
@@ -153,7 +151,7 @@ class Copy:
     def _call(self, source: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         layer, place = self.of(source), self._place[id(source)]
         named = inspect.signature(source.call).bind(*args, **kwargs).arguments
-        named = {name: x for name, x in named.items() if any(y is not None for y in _flat(x))}
+        named = {n: x for n, x in named.items() if any(y is not None for y in tf.nest.flatten(x))}
         first = next(iter(named))
         for name in self._adjustments.unmasked.get(place, set()) & named.keys():
             named[name] = tf.nest.map_structure(tf.identity, named[name])  # That drops a mask.
@@ -235,10 +233,6 @@ def _input(tensor: Any) -> Any:
     return tf.keras.Input(batch_shape=tensor.shape, dtype=tensor.dtype, name=source.name)
 
 
-def _flat(value: Any) -> list[Any]:
-    return tf.nest.flatten(value)
-
-
 def _unpacked(structure: Any) -> Any:
     is_single = isinstance(structure, list | tuple) and len(structure) == 1
     return structure[0] if is_single else structure
@@ -248,7 +242,7 @@ def _layers_between(inputs: list[Any], outputs: Any) -> list[Any]:
     """Lists the layers from inputs to outputs. A TensorFlow 1 graph has none until its end."""
     if not tf.executing_eagerly():
         return []
-    seen, pending, found = set(map(id, inputs)), _flat(outputs), {}
+    seen, pending, found = set(map(id, inputs)), tf.nest.flatten(outputs), {}
     while pending:
         if id(tensor := pending.pop()) not in seen:
             seen.add(id(tensor))

@@ -151,14 +151,10 @@ def _gated(op: Any, x: Any) -> Any:
     return values * tf.sigmoid(gates)
 
 
-def _activation(name: str, op: Any, x: Any) -> Any:
-    return tf.keras.layers.Activation(name, dtype=x.dtype)(x)
-
-
 def _softmax(op: Any, x: Any) -> Any:
     """Applies softmax, if possible as an activation, which leaves its logits for the loss."""
     if op.axis in (-1, x.shape.rank - 1):
-        return _activation("softmax", op, x)
+        return tf.keras.layers.Activation("softmax", dtype=x.dtype)(x)
     axes = list(range(x.shape.rank)) if op.axis is None else op.axis
     return tf.keras.layers.Softmax(axes, dtype=x.dtype)(x)
 

@@ -10,6 +10,7 @@ from tff_fl._internal import durable
 from tff_fl._internal.checks import whole_number
 from tff_fl._internal.choices import mode_of
 from tff_fl._internal.csv_files import Row
+from tff_fl._internal.subclasses import overrides
 from tff_fl.data import FederatedData
 from tff_fl.training import columns
 from tff_fl.training.output import folder
@@ -111,12 +112,12 @@ class Callbacks:
         self._watchers = [
             each.after_round if isinstance(each, Callback) else each
             for each in given
-            if not isinstance(each, Callback) or _overrides(each, "after_round")
+            if not isinstance(each, Callback) or overrides(each, Callback, "after_round")
         ]
-        self._choosers = [each for each in self._objects if _overrides(each, "best_round")]
+        self._choosers = [each for each in self._objects if overrides(each, Callback, "best_round")]
         if len(self._choosers) > 1:
             raise ValueError("Two callbacks choose a best round, and a run has one. Leave one out.")
-        self._reached = output_dir / "checkpoints" / folder.REACHED
+        self._reached = output_dir / folder.CHECKPOINTS / folder.REACHED
         self._needed: dict[int, Rows] = {}  # By place among the deciding callbacks.
         self._extra_metrics = extra_metrics or (lambda row: {})
         self._extra_names: set[str] = set()
@@ -124,7 +125,7 @@ class Callbacks:
     @property
     def deciding(self) -> list[Callback]:
         """The callbacks on which the result depends. Others may come and go when it resumes."""
-        return [c for c in self._objects if _overrides(c, "reason_to_stop", "best_round")]
+        return [c for c in self._objects if overrides(c, Callback, "reason_to_stop", "best_round")]
 
     @property
     def watch_rounds(self) -> bool:
@@ -187,7 +188,7 @@ class Callbacks:
         best, reason = None, None
         for at, callback in enumerate(self.deciding):
             rows = (*self._needed.get(at, earlier_rows), row)
-            if _overrides(callback, "best_round"):
+            if overrides(callback, Callback, "best_round"):
                 best = _checked_round(callback.best_round(rows), len(earlier_rows) + 1)
             reason = reason or callback.reason_to_stop(rows)
             if (needed := callback._still_needed(rows)) is not None:
@@ -207,10 +208,6 @@ def _checked_round(best: int | None, done: int) -> int | None:
     if best is not None and best not in range(1, done + 1):
         raise ValueError(f"best_round gave {best!r}; give one of rounds 1 to {done}.")
     return None if best is None else int(best)
-
-
-def _overrides(callback: Callback, *hooks: str) -> bool:
-    return any(getattr(type(callback), hook) is not getattr(Callback, hook) for hook in hooks)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -316,6 +313,5 @@ class BestModel(_ByValidation):
         if type(self) is not BestModel:
             return None
         best = self.best_round(rows)
-        return [row for row in rows if "validation_loss" in row and best in (None, row["round"])][
-            :1
-        ]
+        evaluated = (row for row in rows if "validation_loss" in row)
+        return [row for row in evaluated if best in (None, row["round"])][:1]

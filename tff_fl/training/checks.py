@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_federated as tff
 import tree
 
 from tff_fl._internal import attributes, private_api
-from tff_fl.client.messages import Client
 from tff_fl.client.spec import ModelFn, ModelSpec
 from tff_fl.data import FederatedData
 from tff_fl.data.clients.population import spaced_examples, with_named_batches
@@ -194,34 +192,3 @@ def _first_input(model: tf.keras.Model, layers: Sequence[Any], x: np.ndarray) ->
     with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # Inside a tf.function.
         return np.asarray(found[0], np.float64) if found else None
     return None
-
-
-def require_same_clients(
-    given: list[int], calls: Sequence[tuple[tff.Computation, Any]], metrics: Any
-) -> None:
-    """Refuses a wrapper that trained other clients than it was given.
-
-    `calls` show the cohorts that it passed to our rounds. Of any other round, the metrics may name
-    one client.
-    """
-    cohorts = [argument[1] for computation, argument in calls if _is_a_round(computation)]
-    trained = [sorted(int(client[0]) for client in cohort) for cohort in cohorts]
-    if isinstance(metrics, Mapping) and not trained:
-        largest = int(metrics.get("largest_update_client", -1))
-        trained = [[largest]] if largest not in (-1, *given) else []
-    if trained not in ([], [given]):
-        raise ValueError(
-            f"The process was given the clients {given}, and trained "
-            f"{' and then '.join(map(str, trained))}. The clock and the sampler would describe the "
-            "wrong ones. Pass on the cohort as it is, once, and choose clients with "
-            "training.run(sampler=), as docs/samplers.md shows."
-        )
-
-
-def _is_a_round(computation: tff.Computation) -> bool:
-    """Whether it takes a state and `{Client}@CLIENTS`, and returns the next state first."""
-    given, result = computation.type_signature.parameter, computation.type_signature.result
-    if not all(isinstance(each, tff.StructType) and len(each) > 1 for each in (given, result)):
-        return False
-    member = getattr(given[1], "member", None)
-    return getattr(member, "python_container", None) is Client and result[0] == given[0]

@@ -114,7 +114,11 @@ class Cohorts:
             epochs=self._epochs(id),
             steps=self.client_steps_per_round,
         )
-        return Client(self._trains_as(id), batches)
+        return Client(self.trains_as(id), batches)
+
+    def trains_as(self, id: int) -> int:
+        """Returns the id that the process sees, which in a private run is an alias."""
+        return self.alias(id) if self.alias else id
 
     def work(self, population: Population, id: int) -> tuple[int, int]:
         """Counts the examples and the batches that a client trains on in a round."""
@@ -133,13 +137,10 @@ class Cohorts:
     def _fewest_epochs(self) -> int:
         return self.client_epochs_per_round or 1
 
-    def _trains_as(self, id: int) -> int:
-        return self.alias(id) if self.alias else id
-
     def _epochs(self, id: int) -> int:
         if self.max_client_epochs is None:
             return self._fewest_epochs
-        draws = stream(self.seed, Draw.EPOCHS, self._trains_as(id))
+        draws = stream(self.seed, Draw.EPOCHS, self.trains_as(id))
         return int(draws.integers(self._fewest_epochs, self.max_client_epochs, endpoint=True))
 
 
@@ -185,9 +186,8 @@ def cohorts_for(
             f"{needed} clients in every round. Leave it out, or build the process anew."
         )
     require_feasible_work(train, batch_size, max_epochs or epochs, steps)
-    if clients_per_round < (
-        fewest := fewest_clients(aggregator := info.settings.get("aggregator"))
-    ):
+    aggregator = info.settings.get("aggregator")
+    if clients_per_round < (fewest := _fewest_clients(aggregator)):
         raise ValueError(
             f"clients_per_round is {clients_per_round}, and {aggregator} needs {fewest} "
             "to withstand its attackers. Ask for that many, or change its settings."
@@ -201,13 +201,13 @@ def tiers_of(info: ProcessInfo, ids: np.ndarray) -> np.ndarray:
     return info.tiers_of(ids) if info.tiers_of else np.zeros(len(ids), np.int32)
 
 
-def fewest_clients(aggregator: object) -> int:
+def _fewest_clients(aggregator: object) -> int:
     return aggregator.fewest_clients if isinstance(aggregator, RobustAggregator) else 1
 
 
 def smallest_cohort(info: ProcessInfo) -> int:
     """Returns how many clients the process and its aggregator need in every round."""
-    return info.cohort_size or fewest_clients(info.settings.get("aggregator"))
+    return info.cohort_size or _fewest_clients(info.settings.get("aggregator"))
 
 
 def require_feasible_work(

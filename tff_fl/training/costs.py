@@ -30,9 +30,7 @@ class RoundCosts:
             work = [(row[f"{t}train_examples"], row[f"{t}train_batches"]) for t in tiers]
         else:
             cohorts, began = self._cohorts, turn.downloaded or [int(row["round"])] * len(turn.ids)
-            ids = np.array(
-                [cohorts.alias(id) if cohorts.alias else id for id in turn.ids], np.int32
-            )
+            ids = np.array(list(map(cohorts.trains_as, turn.ids)), np.int32)
             moments = zip(tiers_of(self._info, ids).tolist(), began, ids.tolist(), strict=True)
             costs = [self._of_client(*moment) for moment in moments]
             work = [cohorts.work(self._train, id) for id in turn.ids.tolist()]

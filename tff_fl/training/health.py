@@ -213,7 +213,7 @@ class Diagnosis:
         else:
             self._recover(row)
 
-    def explanation(self, name_of: Callable[[int], str], is_robust: bool = False) -> str:
+    def explanation(self, name_of: Callable[[int], str], is_robust: bool) -> str:
         """The symptom, its likely cause and a remedy. A robust aggregator takes no clipping."""
         if self._suspect is None:
             return f"{self.symptom}. {_LOWER_THE_RATE}"

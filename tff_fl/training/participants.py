@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow_federated as tff
 
 from tff_fl._internal.csv_files import Row
 from tff_fl.client import population
@@ -18,7 +19,7 @@ from tff_fl.rounds.process import is_built
 from tff_fl.runtime.by_default import noting_calls
 from tff_fl.samplers import Uniform
 from tff_fl.slicing.operations import Cost
-from tff_fl.training import checks, polls
+from tff_fl.training import polls
 from tff_fl.training.clock import times, turns
 from tff_fl.training.clock.clock import Clock
 from tff_fl.training.clock.turns import Participation, Turn
@@ -256,7 +257,7 @@ class Participants:
                 f"The process's next returned a {type(output).__name__}; return (state, metrics)."
             )
         if (self._clock or self._keeps_history) and not is_built(self.process):
-            checks.require_same_clients(given, calls, output[1])
+            _require_same_clients(given, calls, output[1])
         return output[0], output[1]
 
 
@@ -273,6 +274,37 @@ def _require_observable(process: Process, info: ProcessInfo, cohorts: Cohorts) -
             f"{name} polls clients on the units that they would train, and under this "
             "selection those depend on who else is chosen. Use another, such as 'random'."
         )
+
+
+def _require_same_clients(
+    given: list[int], calls: Sequence[tuple[tff.Computation, Any]], metrics: Any
+) -> None:
+    """Refuses a wrapper that trained other clients than it was given.
+
+    `calls` show the cohorts that it passed to our rounds. Of any other round, the metrics may name
+    one client.
+    """
+    cohorts = [argument[1] for computation, argument in calls if _is_a_round(computation)]
+    trained = [sorted(int(client[0]) for client in cohort) for cohort in cohorts]
+    if isinstance(metrics, Mapping) and not trained:
+        largest = int(metrics.get("largest_update_client", -1))
+        trained = [[largest]] if largest not in (-1, *given) else []
+    if trained not in ([], [given]):
+        raise ValueError(
+            f"The process was given the clients {given}, and trained "
+            f"{' and then '.join(map(str, trained))}. The clock and the sampler would describe the "
+            "wrong ones. Pass on the cohort as it is, once, and choose clients with "
+            "training.run(sampler=), as docs/samplers.md shows."
+        )
+
+
+def _is_a_round(computation: tff.Computation) -> bool:
+    """Whether it takes a state and `{Client}@CLIENTS`, and returns the next state first."""
+    given, result = computation.type_signature.parameter, computation.type_signature.result
+    if not all(isinstance(each, tff.StructType) and len(each) > 1 for each in (given, result)):
+        return False
+    member = getattr(given[1], "member", None)
+    return getattr(member, "python_container", None) is Client and result[0] == given[0]
 
 
 def _built_for(

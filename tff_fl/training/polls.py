@@ -30,7 +30,7 @@ class Polls:
       tiers: Theirs, in the order of their ids.
       client: Gives a client as it would train in this round.
       batch_size: For measuring the losses.
-      costs: Gives what a forward pass costs each tier. None if nothing counts operations.
+      costs: What a forward pass costs each tier. None if nothing counts operations.
       times: The clock's, if the run has one.
     """
 
@@ -68,9 +68,8 @@ class Polls:
         """Returns a round's row with the polls' bytes and operations in its columns."""
         ids, more = np.array(list(self._answers), np.int32), Counter[str]()
         for (id, answer), tier in zip(self._answers.items(), self._tiers_of(ids), strict=True):
-            is_further = not (
-                id in self._losses and id in trained
-            )  # Or the round counts its fetch.
+            # The round itself counts the fetch of a client that answered and then trained.
+            is_further = not (id in self._losses and id in trained)
             sent = {
                 "bytes_down": is_further * answer.bytes_down,
                 "bytes_down_without_frozen": is_further * answer.bytes_down_without_frozen,

@@ -205,7 +205,7 @@ class Ledger:
     def count_round(self) -> None:
         """Counts a round on disk. Call it before anything of that round leaves the run."""
         self._shown += 1
-        durable.write_text(self._path / "checkpoints" / folder.NOISY_ROUNDS, str(self._shown))
+        durable.write_text(self._path / folder.CHECKPOINTS / folder.NOISY_ROUNDS, str(self._shown))
 
     def require_public_start(self, has_weights_of_no_run: bool) -> None:
         """Refuses a new run whose weights have an unknown past, which may include its clients."""
@@ -269,9 +269,9 @@ def _way_back(runs: Sequence[NoisyRounds], data: FederatedData) -> str | None:
 
 def _shown_rounds(path: Path) -> int:
     """How many rounds the run has shown. An earlier release kept no count, only the rows."""
-    count, table = path / "checkpoints" / folder.NOISY_ROUNDS, path / "metrics.csv"
-    rows = len(table.read_bytes().splitlines()) - 1 if table.exists() else 0
-    return max(rows, int(count.read_text()) if count.exists() else 0, *rounds_in(path))
+    count = path / folder.CHECKPOINTS / folder.NOISY_ROUNDS
+    counted = int(count.read_text()) if count.exists() else 0
+    return max(folder.count_rows(path), counted, *rounds_in(path))
 
 
 def aliases_for(info: ProcessInfo, train: Population) -> Callable[[int], int] | None:

@@ -50,7 +50,7 @@ class Clock:
         devices: Devices | None,
         deadline: float | None,
         invited: int | None,
-        begun: Record | None = None,
+        begun: Record | None,
     ) -> None:
         self._process, self._info, self._data, self._cohorts = process, info, data, cohorts
         self._devices = Devices.built_in(data, seed=cohorts.seed) if devices is None else devices

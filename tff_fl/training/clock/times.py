@@ -121,7 +121,7 @@ class Times:
 
 
 def mean_traffic(
-    info: ProcessInfo, metrics: Any, tiers: np.ndarray, with_frozen: bool = False
+    info: ProcessInfo, metrics: Any, tiers: np.ndarray, with_frozen: bool
 ) -> np.ndarray:
     """Returns a client's mean bytes in a round's metrics, as `[tier, down or up]`.
 

@@ -47,7 +47,7 @@ class _Stored(NamedTuple):
     rows: list[Row]
     warnings: list[str]
     of_sampler: dict[str, np.ndarray]
-    earlier_rows: int = 0  # How many the `History` holds.
+    earlier_rows: int = 0  # How many the `RowBlocks` holds.
 
 
 class Checkpoints:
@@ -61,9 +61,9 @@ class Checkpoints:
     ) -> None:
         """`store` holds clients' state, if any, which must match every checkpoint that is kept."""
         self._output_dir = output_dir
-        self._directory = output_dir / "checkpoints"
+        self._directory = output_dir / folder.CHECKPOINTS
         self._store, self._best_round = store, best_round
-        self._history = History(self._directory / folder.ROWS)
+        self._blocks = RowBlocks(self._directory / folder.ROWS)
         self._frozen = FrozenFiles(self._directory)
         self._best: dict[int, int | None] = {}  # By checkpoint.
 
@@ -95,7 +95,7 @@ class Checkpoints:
             arrays = {name: array for name, array in arrays.items() if name not in frozen}
             digest = self._frozen.store(frozen)
             arrays |= {"format": np.asarray(_WITH_FROZEN), "frozen": np.asarray(digest)}
-        earlier = self._history.store(snapshot.rows)
+        earlier = self._blocks.store(snapshot.rows)
         history = json.dumps(
             {
                 "earlier_rows": earlier,
@@ -127,13 +127,13 @@ class Checkpoints:
         damaged: list[Path] = []
         for done in reversed(self.rounds()):
             if stored := self.read(done, first_state):
-                rows = self._history.restore(stored.earlier_rows) + stored.rows
+                rows = self._blocks.restore(stored.earlier_rows) + stored.rows
                 for path in damaged:
                     warn(f"{path} is damaged; resuming from the checkpoint of round {done}.")
                     path.replace(path.with_suffix(".damaged"))
                 return Snapshot(stored.state, rows, tuple(stored.warnings), stored.of_sampler)
             damaged.append(self._path(done))
-        if damaged or (self._output_dir / "metrics.csv").exists():
+        if damaged or (self._output_dir / folder.METRICS).exists():
             fault = "is damaged" if damaged else "is missing"
             raise ValueError(
                 f"Every checkpoint in {self._directory} {fault}, so the run cannot go on. Restore "
@@ -151,7 +151,7 @@ class Checkpoints:
 
 def rounds_in(output_dir: Path) -> list[int]:
     """The rounds that have a checkpoint."""
-    names = (_NAME.fullmatch(path.name) for path in output_dir.glob("checkpoints/*"))
+    names = (_NAME.fullmatch(path.name) for path in output_dir.glob(f"{folder.CHECKPOINTS}/*"))
     return sorted(int(name[1]) for name in names if name)
 
 
@@ -217,7 +217,7 @@ def _read(path: Path, first_state: Any, frozen: "FrozenFiles") -> _Stored | None
     return _Stored(tree.unflatten_as(first_state, leaves), of_sampler=of_sampler, **history)
 
 
-class History:
+class RowBlocks:
     """Keeps a run's rows in blocks that are written once, so that no checkpoint repeats them."""
 
     def __init__(self, directory: Path) -> None:

@@ -21,12 +21,12 @@ FORMAT = 1  # Of the JSON files beside run.json.
 _RECORD_FORMAT, FORMAT_KEY = 2, "tff_fl_format"
 RECORD, _LOCK = "run.json", ".tff_fl.lock"
 SUMMARY = "summary.json"  # It marks a finished run.
-STORE = "store"
+METRICS, CHECKPOINTS, STORE = "metrics.csv", "checkpoints", "store"
 REACHED = "latest_round.txt"  # In checkpoints/: the last round that callbacks were given.
 NOISY_ROUNDS = "noisy_rounds.txt"  # In checkpoints/: how many a private run has shown.
 ROWS = "rows"  # In checkpoints/: the folder of the rows that they share.
 AFRESH = "--start_afresh (in Python, start_afresh=True)"
-_BEFORE_ROUND_1 = ("metrics.csv", "checkpoints/round_000000.npz")
+_FIRST_CHECKPOINT = f"{CHECKPOINTS}/round_000000.npz"
 # All that runs and their binaries write, apart from run.json and the models.
 _OUTPUTS = (
     r"summary\.json|(client_)?metrics\.csv|model\.json"
@@ -35,7 +35,7 @@ _OUTPUTS = (
     r"|schema\.json|lineage\.json|trained_examples\.npz"
 )
 _MODELS = (r"model(_last_healthy|_best)?(_server)?", r"model_client_\d+_round_\d+")
-_CHECKPOINTS = r"round_\d{6,}\.(npz|damaged)"
+_ROUNDS = r"round_\d{6,}\.(npz|damaged)"
 _BLOCKS = r"from_\d{6,}_[ab]\.json\.gz"
 _VARIATES, _STORE_INDEX = r"client_\d+_round_\d+_[0-9a-f]+\.npz", r"store\.json"
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -61,7 +61,7 @@ def claimed(folder: Path, record: Record, afresh: bool, store: Any) -> Iterator[
         if afresh:
             _clear(folder, store)
         if stored is None or not _has_trained(folder):
-            for trace in _BEFORE_ROUND_1:
+            for trace in METRICS, _FIRST_CHECKPOINT:
                 (folder / trace).unlink(missing_ok=True)
             _remove(folder / STORE, [_VARIATES, _STORE_INDEX])
             write_record(folder, stored := json.loads(json.dumps(record)))
@@ -93,6 +93,12 @@ def read_summary(path: Path) -> dict[str, Any] | None:
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
     return tree.map_structure(lambda value: math.nan if value is None else value, summary)
+
+
+def count_rows(folder: Path) -> int:
+    """Counts the rounds in a run's `metrics.csv`."""
+    table = folder / METRICS
+    return len(table.read_bytes().splitlines()[1:]) if table.exists() else 0
 
 
 def write_summary(path: Path, summary: Mapping[str, Any]) -> None:
@@ -132,10 +138,8 @@ def _locked(folder: Path, afresh: bool) -> Iterator[None]:
 
 def _has_trained(folder: Path) -> bool:
     """Whether a round was finished. Until then a run has nothing to protect, and may change."""
-    metrics, first_checkpoint = (folder / name for name in _BEFORE_ROUND_1)
-    later = set(_named(folder / "checkpoints", _CHECKPOINTS)) - {first_checkpoint}
-    has_rows = metrics.exists() and len(metrics.read_bytes().splitlines()) > 1
-    return bool(later) or has_rows or (folder / "model.keras").exists()
+    later = set(_named(folder / CHECKPOINTS, _ROUNDS)) - {folder / _FIRST_CHECKPOINT}
+    return bool(later or count_rows(folder)) or (folder / "model.keras").exists()
 
 
 def _named(folder: Path, pattern: str) -> list[Path]:
@@ -150,8 +154,8 @@ def _clear(folder: Path, store: Any) -> None:
     )
     models = [*_MODELS, *(re.escape(f"model_keep_{width}") for width in widths)]
     _remove(folder, [*(rf"({FOR_KERAS_3})?{model}\.keras" for model in models), _OUTPUTS])
-    _remove(folder / "checkpoints", [_CHECKPOINTS, *map(re.escape, (REACHED, NOISY_ROUNDS))])
-    _remove(folder / "checkpoints" / ROWS, [_BLOCKS])
+    _remove(folder / CHECKPOINTS, [_ROUNDS, *map(re.escape, (REACHED, NOISY_ROUNDS))])
+    _remove(folder / CHECKPOINTS / ROWS, [_BLOCKS])
     for path in folder / STORE, getattr(store, "path", folder / STORE):
         if folder.resolve() in path.parent.resolve().joinpath(path.name).parents:
             _remove(path, [_VARIATES, _STORE_INDEX])
@@ -187,7 +191,7 @@ def _stored_record(folder: Path, afresh: bool) -> Record | None:
 def _require_replaceable(folder: Path, afresh: bool) -> None:
     """Refuses a folder without a readable record, unless it is a run's and is to be replaced."""
     signs = _named(folder, rf"{re.escape(_LOCK)}|events\..*\.tff_fl")
-    if not (signs and _named(folder / "checkpoints", _CHECKPOINTS)):
+    if not (signs and _named(folder / CHECKPOINTS, _ROUNDS)):
         raise FileExistsError(
             f"{folder} is not empty and has no readable {RECORD} of a tff_fl run, so it is left "
             "alone. Give a new or empty folder as output_dir."

@@ -14,9 +14,9 @@ import tensorflow as tf
 from tff_fl._internal.choices import RECALL
 from tff_fl._internal.csv_files import MetricsFile, Row, holds_rows
 from tff_fl.training.columns import first_columns
+from tff_fl.training.output.folder import METRICS
 
 _v1 = tf.compat.v1
-_METRICS = "metrics.csv"
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def opened(
     They start again from `rows`, so that the rounds after a checkpoint never appear twice.
     """
     with _event_file(folder, rows) as write_event:
-        table = MetricsFile(folder / _METRICS, first_columns(has_accuracy), rows)
+        table = MetricsFile(folder / METRICS, first_columns(has_accuracy), rows)
 
         def append(row: Row) -> None:
             table.append(row)
@@ -39,8 +39,8 @@ def opened(
 
 def restore_lost(folder: Path, rows: Sequence[Row], has_accuracy: bool) -> None:
     """Writes `metrics.csv` if it lacks rows, and TensorBoard's file if that is gone."""
-    if not holds_rows(folder / _METRICS, len(rows)):
-        MetricsFile(folder / _METRICS, first_columns(has_accuracy), rows)
+    if not holds_rows(folder / METRICS, len(rows)):
+        MetricsFile(folder / METRICS, first_columns(has_accuracy), rows)
     if not event_files(folder):
         with _event_file(folder, rows):
             pass

@@ -15,6 +15,7 @@ import tensorflow as tf
 from tff_fl._internal import attributes, durable, private_api
 from tff_fl._internal.choices import FOR_KERAS_3, SAVED_BY_A_RUN, SAVED_FOR_KERAS_3
 from tff_fl._internal.stacks import KERAS_2
+from tff_fl.slicing.recipes import keras_class_name
 from tff_fl.training.output.keras_files import configs, translation, weights
 from tff_fl.training.output.keras_files.configs import Config, NeedsKeras2Error
 from tff_fl.training.output.keras_files.graph import Operation
@@ -68,7 +69,7 @@ class KerasFiles:
         return " ".join([self._which_keras_opens(name), *self._cautions])
 
     def _which_keras_opens(self, name: str) -> str:
-        kinds = {configs.kind_of(layer) for layer in private_api.all_layers(self._model)}
+        kinds = {keras_class_name(layer) for layer in private_api.all_layers(self._model)}
         which = "Keras 2, which is tf.keras in TensorFlow 2.14 and the package tf-keras since"
         if not self._is_for_any_keras_2:
             which = f"the Keras 2 of TensorFlow {tf.__version__}"
@@ -110,14 +111,14 @@ def _write(path: Path, metadata: Any, config: Config, layout: weights.Layout, ma
 def _keras_2_obstacle(model: tf.keras.Model) -> str | None:
     """Why Keras 2 cannot load the model's file, if its stock layers are the cause."""
     for layer in private_api.all_layers(model):
-        if configs.kind_of(layer) != "MultiHeadAttention":
+        if keras_class_name(layer) != "MultiHeadAttention":
             continue
         for node in layer.inbound_nodes:
             _, named = private_api.arguments_of(node)
             mask = named.get("attention_mask")
             # The file has a list in its place, which works only if it is joined with another mask.
             is_joined = named.get("use_causal_mask") or any(
-                getattr(x, "_keras_mask", None) is not None for x in node.keras_inputs
+                private_api.mask_of(x) is not None for x in node.keras_inputs
             )
             if isinstance(mask, np.ndarray | tf.__internal__.EagerTensor) and not is_joined:
                 return f"{configs.described(layer)} has a constant attention_mask"
@@ -164,7 +165,7 @@ def _misnamed_activations(model: tf.keras.Model) -> list[tuple[Any, str, str]]:
         (layer, setting, function)
         for layer in private_api.all_layers(model)
         for setting in ("activation", "recurrent_activation")
-        if configs.kind_of(layer) and _is_misnamed(function := vars(layer).get(setting))
+        if keras_class_name(layer) and _is_misnamed(function := vars(layer).get(setting))
     ]
     functions = list(dict.fromkeys(function for _, _, function in found))
     names = weights.numbered(f"own_{function.__name__.strip('<>')}" for function in functions)

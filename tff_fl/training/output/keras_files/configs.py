@@ -8,8 +8,16 @@ from typing import Any
 import tensorflow as tf
 
 from tff_fl._internal import private_api
-from tff_fl._internal.stacks import KERAS_2, is_keras_own, without_later_settings
-from tff_fl.slicing.recipes import Layer, ModelRecipe, Step, Wire, has_graph, snapshot
+from tff_fl._internal.stacks import KERAS_2, without_later_settings
+from tff_fl.slicing.recipes import (
+    Layer,
+    ModelRecipe,
+    Step,
+    Wire,
+    has_graph,
+    keras_class_name,
+    snapshot,
+)
 
 Config = dict[str, Any]
 # The one name under which every Keras finds the class of a functional model.
@@ -103,11 +111,6 @@ def of_layer(layer: tf.keras.layers.Layer) -> Config:
     return for_any_keras_2(json.loads(json.dumps(tf.keras.utils.serialize_keras_object(layer))))
 
 
-def kind_of(layer: tf.keras.layers.Layer) -> str | None:
-    """The name of the layer's class, unless that is a user's."""
-    return type(layer).__name__ if is_keras_own(type(layer)) else None
-
-
 def described(layer: tf.keras.layers.Layer) -> str:
     return f"the layer '{layer.name}' ({type(layer).__name__})"
 
@@ -129,7 +132,7 @@ def has_alike_activations(layer: tf.keras.layers.Layer) -> bool:
 
 
 def require_alike(layer: tf.keras.layers.Layer) -> None:
-    if kind_of(layer) not in _ALIKE:
+    if keras_class_name(layer) not in _ALIKE:
         raise NeedsKeras2Error(f"Keras 3 has no equal of {described(layer)}")
 
 
@@ -194,7 +197,7 @@ def _follow_model(recipe: ModelRecipe, mask: _Mask, calls: Any) -> _Mask:
     """Takes and returns the most doubtful mask among the inputs, and among the outputs."""
     model = recipe.source
     _require(type(model).__name__ in _MODELS or type(model) is tf.keras.Model)
-    _require(kind_of(model) and not recipe.losses)
+    _require(keras_class_name(model) and not recipe.losses)
     inputs = tf.nest.flatten(recipe.inputs)
     masks = dict.fromkeys(inputs, mask)
     for step in recipe.steps:
@@ -206,7 +209,7 @@ def _follow_model(recipe: ModelRecipe, mask: _Mask, calls: Any) -> _Mask:
         _require(all(isinstance(part, Wire) for part in tf.nest.flatten(first)))
         _require(all(key == "training" or value is None for key, value in step.kwargs.items()))
         # Keras 3 adds the making of a mask to the graph, which may reorder the layers before it.
-        _require(kind_of(layer) != "Masking" or first in inputs)
+        _require(keras_class_name(layer) != "Masking" or first in inputs)
         given = max(masks[wire] for wire in tf.nest.flatten(first))
         masks |= dict.fromkeys(step.outputs, _follow_step(step, given, calls))
     return max(masks[wire] for wire in tf.nest.flatten(recipe.outputs))
@@ -214,7 +217,7 @@ def _follow_model(recipe: ModelRecipe, mask: _Mask, calls: Any) -> _Mask:
 
 def _follow_step(step: Step, mask: _Mask, calls: Any) -> _Mask:
     layer = step.recipe.source
-    kind = kind_of(layer)
+    kind = keras_class_name(layer)
     if isinstance(step.recipe, ModelRecipe):
         _require(not isinstance(step.recipe.outputs, dict))
         return _follow_model(step.recipe, mask, calls)

@@ -15,7 +15,15 @@ import numpy as np
 import tensorflow as tf
 
 from tff_fl._internal import private_api
-from tff_fl.slicing.recipes import Layer, ModelRecipe, Step, Wire, has_graph, snapshot
+from tff_fl.slicing.recipes import (
+    Layer,
+    ModelRecipe,
+    Step,
+    Wire,
+    has_graph,
+    keras_class_name,
+    snapshot,
+)
 from tff_fl.training.output.keras_files import configs, graph, weights
 from tff_fl.training.output.keras_files.configs import (
     MERGES,
@@ -94,7 +102,7 @@ class _Translation:
         self, step: Step, args: Sequence[Any], kwargs: dict[str, Any], training: bool | None
     ) -> list[Value]:
         layer = step.recipe.source
-        kind = configs.kind_of(layer)
+        kind = keras_class_name(layer)
         if kind in ("TFOpLambda", "SlicingOpLambda"):
             return graph.of_function(step, args, kwargs)
         names = list(inspect.signature(type(layer).call).parameters)[1:]
@@ -194,7 +202,7 @@ def _with_explicit_masks(
     layer: Layer, x: Any, named: dict[str, Any], count: int
 ) -> tuple[Any, dict[str, Any], list[Any]]:
     """The layer's arguments in Keras 3, and the masks that Keras 2 gives its `count` results."""
-    kind, named = configs.kind_of(layer), dict(named)
+    kind, named = keras_class_name(layer), dict(named)
     masks = [_mask(part) for part in tf.nest.flatten(x)]
     mask = named.pop("mask", masks[0])
     passed_on = mask if layer.supports_masking else None
@@ -216,7 +224,7 @@ def _with_explicit_masks(
     elif kind == "MultiHeadAttention":
         named = _with_attention_mask(layer, x, named)
     elif kind == "TimeDistributed" and any(
-        getattr(each, "mask_zero", False) or configs.kind_of(each) == "Masking"
+        getattr(each, "mask_zero", False) or keras_class_name(each) == "Masking"
         for each in private_api.all_layers(layer)
     ):
         raise NeedsKeras2Error(f"{described(layer)} makes a mask inside")
