@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
+from tensorflow.python.framework import op_def_registry
 
 import tff_fl
 from tests.algorithms import problems
 from tests.runtime.building import at_clients, at_server, federated, graph
 from tff_fl._internal.alignment import aligned_empty
-from tff_fl.runtime import compiler, context, one_thread, schedule, settings, steps
+from tff_fl.runtime import compiler, context, graph_import, one_thread, schedule, settings, steps
 
 
 def select_one(unwrap):
@@ -212,3 +213,15 @@ def test_a_table_with_new_rows_is_returned_without_a_copy_and_shares_no_memory(l
     assert not (rows and results[0].flags.owndata)
     for one, other in itertools.combinations([given, *results], 2):
         assert not np.shares_memory(one, other)
+
+
+def test_a_private_table_has_only_the_attributes_that_tensorflow_defines_for_it():
+    def look_up(word):
+        names = tf.lookup.KeyValueTensorInitializer(["a"], [1])
+        return tf.lookup.StaticHashTable(names, -1).lookup(word)
+
+    proto = tff.framework.serialize_computation(graph(look_up, np.str_)).tensorflow
+    nodes = graph_import.to_functions(proto, "f")[-1].node_def
+    (table,) = (node for node in nodes if node.op == "AnonymousHashTable")
+    defined = {attribute.name for attribute in op_def_registry.get(table.op).attr}
+    assert {name for name in table.attr if not name.startswith("_")} == defined

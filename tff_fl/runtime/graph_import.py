@@ -167,7 +167,7 @@ def _make_state_private(node: Any) -> None:
         node.attr["shared_name"].s = private_api.ANONYMOUS_RESOURCE
     elif node.op in _ANONYMOUS_TWINS:
         node.op = _ANONYMOUS_TWINS[node.op]
-        for key in "container", "shared_name", "usenode_name_sharing":
+        for key in "container", "shared_name", "use_node_name_sharing":
             node.attr.pop(key, None)
     elif "shared_name" in node.attr and node.op not in _SAFE_TO_SHARE:
         raise NotImplementedError(
