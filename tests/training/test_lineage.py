@@ -177,3 +177,14 @@ def test_windows_of_a_shortened_series_are_recognised(local):
     wider = tff_fl.data.load_series(series, window=5, horizon=1)
     with pytest.raises(CannotTellError, match="another shape"):
         TrainedExamples.of(whole).among(wider, wider.test)
+
+
+def test_no_changed_byte_makes_the_list_of_trained_examples_raise_or_read_otherwise(tmp_path):
+    path, digests = tmp_path / "trained_examples.npz", np.uint64([3, 5])
+    TrainedExamples(digests, np.array([1, 2]), digests, "form").write(path)
+    sound = path.read_bytes()
+    assert TrainedExamples.read(path).form == "form"
+    for at, byte in enumerate(sound):
+        path.write_bytes(sound[:at] + bytes([byte ^ 0xFF]) + sound[at + 1 :])
+        read = TrainedExamples.read(path)
+        assert read is None or (read.digests.tolist(), read.counts.tolist()) == ([3, 5], [1, 2])

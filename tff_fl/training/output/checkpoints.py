@@ -15,6 +15,7 @@ import tensorflow as tf
 import tree
 
 from tff_fl._internal import durable
+from tff_fl._internal.array_files import read_arrays, write_arrays
 from tff_fl._internal.csv_files import Row
 from tff_fl.stores.store import Store
 from tff_fl.training.output import folder
@@ -104,9 +105,7 @@ class Checkpoints:
             }
         ).encode()
         self._retain([*self.rounds(), done])
-        with durable.replacing(self._path(done)) as draft:
-            entries: dict[str, Any] = {"history": np.frombuffer(history, np.uint8), **arrays}
-            np.savez(draft, **entries)
+        write_arrays(self._path(done), {"history": np.frombuffer(history, np.uint8), **arrays})
         healthy = self.latest_up_to(healthy_round) or None
         self._best = {
             last: self._best[last] if last in self._best else self._best_round(snapshot.rows[:last])
@@ -290,8 +289,7 @@ class FrozenFiles:
         digest = _digest(arrays)
         is_known = digest == self._sound and self._path(digest).exists()
         if not is_known and self._read(digest) is None:
-            with durable.replacing(self._path(digest)) as draft:
-                np.savez(draft, **dict[str, Any](arrays))
+            write_arrays(self._path(digest), arrays)
         self._sound = digest
         return digest
 
@@ -314,17 +312,6 @@ class FrozenFiles:
 
     def _path(self, digest: str) -> Path:
         return self._directory / f"frozen_{digest}.npz"
-
-
-def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
-    """The arrays in an archive, or None if it is missing or damaged."""
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            return dict(archive)
-    except (MemoryError, PermissionError):
-        raise
-    except Exception:  # A changed byte can fail anywhere in the parsers of zip and npy.
-        return None
 
 
 def _digest(arrays: Mapping[str, np.ndarray]) -> str:

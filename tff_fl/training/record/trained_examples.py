@@ -3,14 +3,12 @@
 import dataclasses
 import hashlib
 import json
-import zipfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tree
 
-from tff_fl._internal import durable
+from tff_fl._internal.array_files import read_arrays, write_arrays
 from tff_fl.data import FederatedData, Population
 from tff_fl.data.clients.digests import example_digests, feature_key
 from tff_fl.data.clients.names import Names
@@ -49,17 +47,14 @@ class TrainedExamples:
     def read(cls, path: Path) -> "TrainedExamples | None":
         """Reads what `write` stored. Returns None if the file is missing or damaged."""
         try:
-            with np.load(path) as arrays:
-                form = str(arrays["form"])
-                return cls(arrays["digests"], arrays["counts"], arrays["clients"], form)
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            arrays = read_arrays(path) or {}
+            return cls(arrays["digests"], arrays["counts"], arrays["clients"], str(arrays["form"]))
+        except (KeyError, PermissionError):
             return None
 
     def write(self, path: Path) -> None:
         counts = self.counts.astype(np.min_scalar_type(self.counts.max(initial=0)))
-        entries: dict[str, Any] = vars(self) | {"counts": counts}
-        with durable.replacing(path) as draft:
-            np.savez(draft, **entries)
+        write_arrays(path, vars(self) | {"counts": counts})
 
     def joined(self, other: "TrainedExamples") -> "TrainedExamples":
         """The examples of both, of which a common one counts once."""

@@ -1,0 +1,25 @@
+"""Writes and reads the .npz files of a run, any of which may come back damaged."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tff_fl._internal import durable
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    with durable.replacing(path) as draft:
+        np.savez(draft, **arrays)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
+    """The arrays in an archive, or None if it is missing or damaged."""
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            return dict(archive)
+    except (MemoryError, PermissionError):
+        raise
+    except Exception:  # A changed byte can fail anywhere in the parsers of zip and npy.
+        return None
