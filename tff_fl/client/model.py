@@ -14,6 +14,7 @@ from tff_fl.client.layer_names import layer_named
 from tff_fl.client.loss_scale import LossScale
 from tff_fl.client.objective import Batch
 from tff_fl.client.spec import ModelFn, ModelWeights, build_model, frozen_ids
+from tff_fl.slicing.patches import patched
 
 Carry = TypeVar("Carry")
 LossHook = Callable[[Any, tf.Tensor], tf.Tensor]
@@ -277,20 +278,14 @@ def no_progress() -> Progress:
 def substituted(model: tf.keras.Model, tensors: Sequence[tf.Tensor]) -> Iterator[None]:
     """`tensors` stand for the model's trainable variables."""
     tensor_of = dict(zip(map(id, model.trainable_variables), tensors, strict=True))
-    places = [
-        (layer, name, value)
+    changes = [
+        (layer, name, private_api.as_read_by(layer, value, tensor_of[id(value)]))
         for layer in private_api.all_layers(model)
         for name, value in vars(layer).items()
         if id(value) in tensor_of
     ]
-    try:
-        for layer, name, variable in places:
-            vars(layer)[name] = private_api.as_read_by(layer, variable, tensor_of[id(variable)])
-        with tf.GradientTape() as spy:
-            yield
-    finally:
-        for layer, name, variable in places:
-            vars(layer)[name] = variable
+    with patched(*changes), tf.GradientTape() as spy:
+        yield
     if missed := [each.name for each in spy.watched_variables() if id(each) in tensor_of]:
         raise ValueError(
             f"The model cannot run with other weights, because it still reads {missed[0]}. Keep "
@@ -298,15 +293,16 @@ def substituted(model: tf.keras.Model, tensors: Sequence[tf.Tensor]) -> Iterator
         )
 
 
-@contextlib.contextmanager
-def tables_read_whole(model: tf.keras.Model, ids: Set[int]) -> Iterator[None]:
-    """For these embeddings. A variable copies shared memory before it gives single rows."""
-    layers = private_api.all_layers(model) if ids else []
-    tables = [(x, table) for x in layers if id(table := vars(x).get("embeddings")) in ids]
-    try:
-        for layer, table in tables:
-            vars(layer)["embeddings"] = private_api.as_read_by(layer, table, table.read_value())
-        yield
-    finally:
-        for layer, table in tables:
-            vars(layer)["embeddings"] = table
+def tables_read_whole(
+    model: tf.keras.Model, ids: Set[int]
+) -> contextlib.AbstractContextManager[None]:
+    """Within it, the embeddings with these `id`s are read whole before their rows are taken.
+
+    A variable would copy shared memory before it gives single rows.
+    """
+    changes = [
+        (layer, "embeddings", private_api.as_read_by(layer, table, table.read_value()))
+        for layer in (private_api.all_layers(model) if ids else [])
+        if id(table := vars(layer).get("embeddings")) in ids
+    ]
+    return patched(*changes)

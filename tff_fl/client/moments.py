@@ -10,7 +10,7 @@ from tff_fl.client.finite import zeros_unless
 from tff_fl.client.model import ClientModel, fold
 from tff_fl.client.objective import Batch
 from tff_fl.client.spec import ModelFn, ModelSpec, ModelWeights
-from tff_fl.slicing.rebuild import replace_call
+from tff_fl.slicing.patches import replace_call
 
 Norm: TypeAlias = tf.keras.layers.BatchNormalization
 NORMS = Norm, tf.keras.layers.experimental.SyncBatchNormalization

@@ -7,15 +7,14 @@ user's layer that mixes its input with float32. So we lend it only to the layers
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from tff_fl._internal import private_api
 from tff_fl._internal.choices import PRECISIONS
-from tff_fl.client.rewrites import calls_wrapped
-from tff_fl.slicing.adapter import with_attribute
+from tff_fl.slicing.patches import calls_wrapped, patched
 
 _layers = tf.keras.layers
 _PRODUCTS = _layers.Dense, _layers.EinsumDense, _layers.Conv1D, _layers.Conv2D
@@ -32,11 +31,9 @@ def require_precision(model: tf.keras.Model, precision: str) -> None:
         )
 
 
-@contextlib.contextmanager
-def products_in(precision: str, model: tf.keras.Model) -> Iterator[None]:
+def products_in(precision: str, model: tf.keras.Model) -> contextlib.AbstractContextManager[None]:
     """Within it, the model's dense and convolutional layers multiply in this precision."""
-    with calls_wrapped(_products(model) if precision == "bfloat16" else [], _in_bfloat16):
-        yield
+    return calls_wrapped(_products(model) if precision == "bfloat16" else [], _in_bfloat16)
 
 
 def _products(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:
@@ -56,7 +53,5 @@ def _in_bfloat16(layer: tf.keras.layers.Layer, call: Callable[..., Any], inputs:
     }
     if activation is not tf.keras.activations.relu:  # That one is exact, and oneDNN fuses it.
         lent["activation"] = lambda sums: activation(tf.cast(sums, tf.float32))
-    with contextlib.ExitStack() as stack:
-        for name, value in lent.items():
-            stack.enter_context(with_attribute(layer, name, value))
+    with patched(*((layer, name, value) for name, value in lent.items())):
         return tf.cast(call(narrow(inputs)), tf.float32)

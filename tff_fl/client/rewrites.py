@@ -2,15 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from tff_fl._internal import private_api
 from tff_fl._internal.stacks import is_keras_own
-from tff_fl.slicing.adapter import with_attribute
-from tff_fl.slicing.rebuild import replace_innermost_call
+from tff_fl.slicing.patches import calls_wrapped, replace_innermost_call
 
 _FLOATS_IN_WIDEST_REGISTER = 16
 _Conv1D, _Conv2D = tf.keras.layers.Conv1D, tf.keras.layers.Conv2D
@@ -57,18 +56,6 @@ def _spread(layer: tf.keras.layers.Layer, inputs: tf.Tensor) -> tf.Tensor:
         outputs = tf.gather(outputs, places // stride, axis=axis) * tf.cast(is_hit, outputs.dtype)
     outputs = tf.ensure_shape(outputs, layer.compute_output_shape(inputs.shape))
     return layer.activation(outputs + layer.bias if layer.use_bias else outputs)
-
-
-@contextlib.contextmanager
-def calls_wrapped(
-    layers: Sequence[tf.keras.layers.Layer], wrapper: Callable[..., Any]
-) -> Iterator[None]:
-    """Within it, each of these layers computes `wrapper(layer, its own call, inputs)`."""
-    with contextlib.ExitStack() as stack:
-        for layer in layers:
-            call = functools.partial(wrapper, layer, layer.call)
-            stack.enter_context(with_attribute(layer, "call", call))
-        yield
 
 
 def pooling_first(model: tf.keras.Model) -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,5 @@
 """A layer with a change of low rank to each of its kernels: LoRA (Hu et al. 2022)."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -8,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+
+from tff_fl.slicing.patches import patched
 
 layers = tf.keras.layers
 RANK = "adapter_rank"  # The group of units that all of a model's adapters share.
@@ -52,11 +53,10 @@ class Adapter(tf.keras.layers.Wrapper):
             with tf.init_scope():
                 for target in self._targets():
                     self._add_factors(target)
-        with contextlib.ExitStack() as stack:
-            for target, down, up in zip(self._targets(), self.downs, self.ups, strict=True):
-                adapted = self._beside if self._runs_beside else self._within
-                call = functools.partial(adapted, target, target.call, down, up)
-                stack.enter_context(with_attribute(target, "call", call))
+        adapted = self._beside if self._runs_beside else self._within
+        parts = zip(self._targets(), self.downs, self.ups, strict=True)
+        calls = [(x, "call", functools.partial(adapted, x, x.call, *own)) for x, *own in parts]
+        with patched(*calls):
             return self.layer(inputs, *args, **kwargs)
 
     def changes(self) -> Iterator[tuple[tf.Variable, np.ndarray]]:
@@ -125,13 +125,13 @@ class Adapter(tf.keras.layers.Wrapper):
                 return activation(y + tf.reshape(up(down(flat)), tf.shape(y)))
             return activation(y + up(down(x)))
 
-        with with_attribute(target, "activation", changed):
+        with patched((target, "activation", changed)):
             return call(x)
 
     def _within(self, target: Any, call: Callable[..., Any], down: Any, up: Any, x: Any) -> Any:
         kernel = tf.convert_to_tensor(self._kernel(target))
         change = tf.reshape(up(tf.convert_to_tensor(down.kernel)), kernel.shape)
-        with with_attribute(target, KERNELS[type(target)], kernel + change):
+        with patched((target, KERNELS[type(target)], kernel + change)):
             return call(x)
 
 
@@ -140,16 +140,3 @@ def _build(factor: Any, channels: int, dimensions: int = 0) -> None:
     is_first = getattr(factor, "data_format", "") == "channels_first"
     with tf.name_scope(factor.name):
         factor.build([None, channels, *space] if is_first else [None, *space, channels])
-
-
-@contextlib.contextmanager
-def with_attribute(layer: Any, name: str, value: Any) -> Iterator[None]:
-    """Sets a layer's attribute within the block, past Keras's tracking of attributes."""
-    own = vars(layer)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)

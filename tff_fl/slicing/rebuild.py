@@ -1,6 +1,5 @@
 """Builds a fresh Keras model from recipes, eagerly or in a v1 graph."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -42,21 +41,6 @@ def rebuild(
             if member.trainable != trainable:
                 member.trainable = trainable
     return builder.built
-
-
-def replace_call(layer: Layer, call: Callable[..., Any]) -> None:
-    """Changes what one layer computes. A new layer in the graph would reorder the weights."""
-    # Wrappers read the signature to decide whether to pass `training` and `mask`.
-    vars(call)["__signature__"] = inspect.signature(layer.call)
-    vars(layer)["call"] = call
-
-
-def replace_innermost_call(layer: Layer, call: Callable[..., Any]) -> None:
-    """Works like `replace_call`, but inside any scaling of the layer's input."""
-    if hasattr(scaling := layer.call, "unscaled"):
-        scaling.unscaled = call
-    else:
-        replace_call(layer, call)
 
 
 class _Builder:

@@ -13,7 +13,7 @@ from tff_fl.slicing import axes
 from tff_fl.slicing.axes import Axis, Chain, Counts, Product
 from tff_fl.slicing.layer_call import Sum
 from tff_fl.slicing.layout import Layout
-from tff_fl.slicing.rebuild import replace_call
+from tff_fl.slicing.patches import replace_call
 from tff_fl.slicing.recipes import Layer, with_sublayers
 
 

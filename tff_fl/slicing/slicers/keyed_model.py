@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tff_fl._internal import autograph, private_api
 from tff_fl._internal.tensors import places_among
-from tff_fl.slicing.rebuild import replace_call
+from tff_fl.slicing.patches import replace_call
 from tff_fl.slicing.slicers.keys import KeyedTable
 from tff_fl.slicing.tables import Table
 
