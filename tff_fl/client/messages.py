@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tff_fl.client.spec import Delta, ModelWeights, Weights
+from tff_fl.slicing.operations import bytes_of
 
 
 class Slice(NamedTuple):
@@ -89,13 +90,10 @@ class Summand(NamedTuple):
 
 
 def size_in_bytes(tensors: Any) -> tf.Tensor:
-    known, others = 0, []
-    for each in tf.nest.flatten(tensors):
-        if (size := tf.TensorShape(each.shape).num_elements()) is None:
-            others.append(tf.size(each, tf.int64) * each.dtype.size)
-        else:
-            known += size * each.dtype.size
-    return tf.add_n([tf.constant(known, tf.int64), *others])
+    """`bytes_of` as an int64, with the tensors whose shapes only the running graph knows."""
+    unknown = (x for x in tf.nest.flatten(tensors) if not x.shape.is_fully_defined())
+    others = [tf.size(x, tf.int64) * x.dtype.size for x in unknown]
+    return tf.add_n([tf.constant(bytes_of(tensors), tf.int64), *others])
 
 
 MAX_ID = np.iinfo(np.int32).max - 1  # `federated_select` needs an int32 bound above every id.

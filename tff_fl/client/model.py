@@ -13,8 +13,9 @@ from tff_fl.client import rewrites
 from tff_fl.client.layer_names import layer_named
 from tff_fl.client.loss_scale import LossScale
 from tff_fl.client.objective import Batch
-from tff_fl.client.spec import ModelFn, ModelWeights, build_model, frozen_ids
+from tff_fl.client.spec import ModelFn, ModelWeights, build_model
 from tff_fl.slicing.patches import patched
+from tff_fl.slicing.recipes import frozen_ids
 
 Carry = TypeVar("Carry")
 LossHook = Callable[[Any, tf.Tensor], tf.Tensor]

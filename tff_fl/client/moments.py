@@ -11,6 +11,7 @@ from tff_fl.client.model import ClientModel, fold
 from tff_fl.client.objective import Batch
 from tff_fl.client.spec import ModelFn, ModelSpec, ModelWeights
 from tff_fl.slicing.patches import replace_call
+from tff_fl.slicing.recipes import batch_norm_axes
 
 Norm: TypeAlias = tf.keras.layers.BatchNormalization
 NORMS = Norm, tf.keras.layers.experimental.SyncBatchNormalization
@@ -65,7 +66,7 @@ def learning_norms(spec: ModelSpec) -> list[Place]:
 
 
 class MeasuredModel:
-    """Call `measure` inside a `local_computation`.
+    """A model that records its BatchNorm layers' inputs. Call `measure` in a `local_computation`.
 
     Attributes:
       places: Those of the given ones whose layers the model has.
@@ -106,12 +107,10 @@ def _record_inputs(layer: Norm) -> Moments:
     totals = Moments(
         *(tf.Variable(tf.zeros(size, tf.float64), trainable=False) for size in ((), shape, shape))
     )
-    # Keras counts the axis that it inserts for virtual batches.
-    channels = [axis - (layer.virtual_batch_size is not None) for axis in layer.axis]
 
     def call(inputs: tf.Tensor, training: Any = None, **others: Any) -> tf.Tensor:
         mask = None if layer.fused else others.get("mask")  # As Keras does.
-        count, mean, variance = _moments_of(inputs, channels, mask)
+        count, mean, variance = _moments_of(inputs, batch_norm_axes(layer), mask)
         batch = Moments(count, tf.reshape(mean, shape), tf.reshape(variance, shape))
         so_far = Moments(*(total.read_value() for total in totals))
         for total, value in zip(totals, pooled(so_far, batch), strict=True):

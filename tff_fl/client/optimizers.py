@@ -10,6 +10,7 @@ import tensorflow_federated as tff
 
 from tff_fl._internal import private_api
 from tff_fl._internal.autograph import converted
+from tff_fl.slicing.operations import bytes_of
 
 Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
 Schedule: TypeAlias = Callable[[tf.Tensor], tf.Tensor | float]
@@ -149,7 +150,7 @@ class ClientOptimizer:
         with private_api.eagerly():
             slots = tf.nest.flatten(self._optimizer.initialize([tf.TensorSpec([2, 3], tf.float32)]))
         copies = sum(getattr(slot, "shape", None) == (2, 3) for slot in slots)
-        return copies * sum(w.shape.num_elements() * w.dtype.size for w in weights)
+        return copies * bytes_of(weights)
 
     def at_first_rate(self) -> "ClientOptimizer":
         """Without the decay and the schedule."""

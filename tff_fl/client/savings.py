@@ -4,6 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tff_fl.slicing.operations import bytes_of
+
 Cuts = frozenset[tuple[str, int]]  # The layers and axes along which a tensor was cut.
 
 
@@ -25,7 +27,7 @@ class Savings:
         origin, cuts = self._origins.get(full.ref(), (full.ref(), frozenset()))
         cuts |= {(layer, axis)}
         self._origins[own.ref()] = origin, cuts
-        self._parts.setdefault(origin, {})[cuts] = _size(own)
+        self._parts.setdefault(origin, {})[cuts] = bytes_of(own)
         return own
 
     def spread(self, own: tf.Tensor, positions: tf.Tensor, width: int, axis: int) -> tf.Tensor:
@@ -33,7 +35,7 @@ class Savings:
         order = [axis, *(other for other in range(own.shape.rank) if other != axis)]
         rows = tf.math.unsorted_segment_sum(tf.transpose(own, order), positions, width)
         full = tf.transpose(rows, [order.index(each) for each in range(len(order))])
-        self._uploads[full.ref()] = self._uploads.get(own.ref(), _size(own))
+        self._uploads[full.ref()] = self._uploads.get(own.ref(), bytes_of(own))
         return full
 
     def waive(self, upload: tf.Tensor) -> None:
@@ -42,7 +44,8 @@ class Savings:
 
     def up(self, values: Any) -> int:
         """How many bytes of these uploads need not travel."""
-        return sum(_size(x) - self._uploads.get(x.ref(), _size(x)) for x in tf.nest.flatten(values))
+        sent = (self._uploads.get(x.ref(), bytes_of(x)) for x in tf.nest.flatten(values))
+        return bytes_of(values) - sum(sent)
 
     def down(self, values: Any) -> int:
         """How many bytes of these downloads need not travel."""
@@ -50,10 +53,6 @@ class Savings:
         def saved(full: tf.Tensor) -> int:
             parts = self._parts.get(full.ref(), {})
             last = [size for cuts, size in parts.items() if not any(cuts < x for x in parts)]
-            return max(_size(full) - sum(last), 0) if last else 0
+            return max(bytes_of(full) - sum(last), 0) if last else 0
 
         return sum(map(saved, tf.nest.flatten(values)))
-
-
-def _size(tensor: tf.Tensor) -> int:
-    return (tensor.shape.num_elements() or 0) * tensor.dtype.size

@@ -10,7 +10,15 @@ from tff_fl._internal import private_api
 from tff_fl._internal.tensors import with_shape
 from tff_fl.client.messages import Slice
 from tff_fl.client.model import ClientModel
-from tff_fl.client.spec import Delta, ModelFn, ModelSpec, ModelWeights, View, Weights, build_model
+from tff_fl.client.spec import (
+    Delta,
+    ModelFn,
+    ModelSpec,
+    ModelWeights,
+    View,
+    Weights,
+    keras_model_with,
+)
 from tff_fl.client.tiers import Tiers
 from tff_fl.slicing.inner import Inner
 from tff_fl.slicing.keep import Keep
@@ -269,9 +277,7 @@ class Slicer:
 
     def as_keras(self, weights: ModelWeights, indices: Any, client_id: int) -> tf.keras.Model:
         """A plain Keras model that computes what this client's does with these weights."""
-        model = build_model(self.spec.model_fn, 0)
-        weights.assign_weights_to(model)
-        return model.parts.model
+        return keras_model_with(self.spec.model_fn, weights)
 
     def as_model(self, stored: ModelWeights) -> ModelWeights:
         """The weights of the server's Keras model, from those in its state."""

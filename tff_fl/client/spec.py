@@ -15,6 +15,7 @@ from tff_fl._internal import keras_state, private_api, raw_draws, seeds
 from tff_fl._internal.checks import is_integer
 from tff_fl.client import model_checks
 from tff_fl.client.keras_model import KerasModel
+from tff_fl.slicing.recipes import frozen_ids
 
 ModelFn = Callable[[], tff.learning.models.VariableModel]
 ModelWeights: TypeAlias = tff.learning.models.ModelWeights
@@ -191,15 +192,16 @@ def build_model(model_fn: ModelFn, seed: int, name: str = "model_fn") -> KerasMo
     return KerasModel(parts, model.input_spec)
 
 
+def keras_model_with(model_fn: ModelFn, weights: ModelWeights) -> tf.keras.Model:
+    """A new Keras model that holds these weights."""
+    model = build_model(model_fn, 0)
+    weights.assign_weights_to(model)
+    return model.parts.model
+
+
 def _joined(view: ModelWeights | Delta | Weights) -> list[Any]:
     is_pair = isinstance(view, tff.learning.models.ModelWeights | Delta)
     return [value for part in view for value in part] if is_pair else list(view)
-
-
-def frozen_ids(model: tf.keras.Model) -> set[int]:
-    """The `id` of each weight of the model's frozen layers."""
-    layers = private_api.all_layers(model)
-    return {id(weight) for layer in layers if not layer.trainable for weight in layer.weights}
 
 
 def statistic_positions(model: tf.keras.Model) -> list[int]:

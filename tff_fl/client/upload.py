@@ -24,6 +24,7 @@ from tff_fl.client.setup import ClientSetup
 from tff_fl.client.slicer import Slicer
 from tff_fl.client.spec import Delta, Weights
 from tff_fl.client.work import ClientWork, is_passed_on
+from tff_fl.slicing.operations import bytes_of
 
 _SYNCHRONOUS = "which assumes synchronous rounds. Leave out the rule or buffer_size."
 
@@ -138,7 +139,7 @@ def _bytes_of_rules(work: ClientWork, states: list[Any]) -> int:
     own = states, work.carried, work.downloads, work.sum_received
     known = set(map(id, work.received.trainable))
     tensors = {id(each): each for each in tf.nest.flatten(own) if id(each) not in known}
-    return sum((each.shape.num_elements() or 0) * each.dtype.size for each in tensors.values())
+    return bytes_of(tensors)
 
 
 def _summand(work: ClientWork, usable: tf.Tensor) -> Summand:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tff_fl.client.messages import Client
 from tff_fl.client.population import Presence
-from tff_fl.client.spec import ModelFn, ModelWeights, build_model
+from tff_fl.client.spec import ModelFn, ModelWeights, keras_model_with
 from tff_fl.data import Population
 from tff_fl.rounds.observed import Observer
 from tff_fl.rounds.personal import PersonalModels
@@ -146,12 +146,7 @@ class ProcessInfo:
 
 
 def whole_model(model_fn: ModelFn, weights: ModelWeights) -> Variant:
-    def as_keras() -> tf.keras.Model:
-        model = build_model(model_fn, 0)
-        weights.assign_weights_to(model)
-        return model.parts.model
-
-    return Variant("", model_fn, weights, as_keras)
+    return Variant("", model_fn, weights, lambda: keras_model_with(model_fn, weights))
 
 
 def info_of(process: Process) -> ProcessInfo | None:

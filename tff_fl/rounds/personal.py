@@ -7,7 +7,6 @@ the runtime folds them as it does a round's updates, and Python handles only who
 import collections
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,6 +33,7 @@ from tff_fl.rounds.tracing import (
     zeros,
 )
 from tff_fl.runtime.by_default import by_default_local
+from tff_fl.slicing.operations import bytes_of
 from tff_fl.stores.client_states import ClientStates
 from tff_fl.stores.index import Arrays
 
@@ -69,7 +69,7 @@ class PersonalModels:
         shared = setup.rules.local.left_out_of(self._spec.changeable(self._spec.variables))
         self._may_lend = bool(tf.nest.flatten(shared.trainable)) and not setup.rules.personal_epochs
 
-        by_states = max(_STATES_READ, _CALL_BYTES // max(1, _bytes_of(setup.rules.client_states)))
+        by_states = max(_STATES_READ, _CALL_BYTES // max(1, bytes_of(setup.rules.client_states)))
         most_rows = 1 if setup.slicer.depends_on_cohort else min(by_states, _MOST_ROWS)
         self._tables = SumTables(self._spec, most_rows)
 
@@ -180,7 +180,7 @@ class SumTables:
     def collect(self, sums: tff.Value, rows: tff.Value) -> tff.Value:
         """Adds each client's sums to its row of a table at the server."""
         self._sum_specs = specs_of(sums.type_signature.member)
-        self.rows = min(self.rows, max(2, _CALL_BYTES // _bytes_of(self._sum_specs)))
+        self.rows = min(self.rows, max(2, _CALL_BYTES // bytes_of(self._sum_specs)))
         specs, each = self._specs(self.rows), tff.federated_zip((sums, rows))
         table_type = type_of(specs)
 
@@ -217,10 +217,6 @@ class SumTables:
             return tf.map_fn(one, table, fn_output_signature=dtypes, parallel_iterations=1)
 
         return by_default_local(by_row)
-
-
-def _bytes_of(tensors: Any) -> int:
-    return sum(math.prod(x.shape) * tf.as_dtype(x.dtype).size for x in tf.nest.flatten(tensors))
 
 
 def _summed(table: Any, total: Any) -> Any:

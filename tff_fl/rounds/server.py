@@ -30,6 +30,7 @@ from tff_fl.rounds.tracing import (
     type_of,
 )
 from tff_fl.runtime.by_default import by_default_local
+from tff_fl.slicing.operations import bytes_of
 
 GRAPH_LIMIT = 2**31 - 2**24  # A serialised graph holds 2 GiB, less room for its operations.
 
@@ -272,8 +273,7 @@ def values_of(variables: Any) -> Any:
     """As they are now, with no copy until a variable changes. They must fit into a graph."""
     with private_api.eagerly():
         values = tf.nest.map_structure(tf.convert_to_tensor, variables)
-    size = sum(value.shape.num_elements() * value.dtype.size for value in tf.nest.flatten(values))
-    if size > GRAPH_LIMIT:
+    if (size := bytes_of(values)) > GRAPH_LIMIT:
         raise ValueError(
             f"The initial weights take {size / 2**30:.1f} GiB and a TFF computation holds under 2. "
             "Use a smaller model."

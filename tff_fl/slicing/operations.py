@@ -24,6 +24,8 @@ from tensorflow.python.profiler.internal import flops_registry  # noqa: F401  It
 from tensorflow.python.util import deprecation
 
 from tff_fl._internal import autograph
+from tff_fl._internal.tensors import ops_behind
+from tff_fl.slicing.recipes import frozen_ids
 
 _ALL_PASSES = 3  # The backward pass counts as two forward ones, as in FedScale (Lai et al. 2022).
 
@@ -33,7 +35,7 @@ _HEAVY = re.compile(
 )
 _TRANSPOSED = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 _RESHAPING = ("ExpandDims", "Identity", "Reshape", "Squeeze")
-_USUAL_BATCH = 20
+USUAL_BATCH = 20  # A run's default.
 # By model and batch, for one that is counted with many sets of layers untrained.
 _TRACES: weakref.WeakKeyDictionary[tf.keras.Model, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -63,11 +65,6 @@ def _needed_passes(given: Sequence[Origin]) -> int:
     if Origin.TRAINED not in given:
         return 1
     return _ALL_PASSES - (Origin.FROZEN in given)
-
-
-def _frozen_ids(model: tf.keras.Model) -> set[int]:
-    layers = model._flatten_layers()
-    return {id(weight) for layer in layers if not layer.trainable for weight in layer.weights}
 
 
 def _origins_of_inputs(
@@ -109,7 +106,7 @@ class Cost:
     @property
     def operations(self) -> float:
         """The operations for one example, in batches of the default size."""
-        return self.operations_for(_USUAL_BATCH, 1) / _USUAL_BATCH
+        return self.operations_for(USUAL_BATCH, 1) / USUAL_BATCH
 
     def operations_for(self, examples: Any, batches: Any) -> Any:
         return examples * self.example_operations + batches * self.batch_operations
@@ -171,27 +168,28 @@ def cost_as_one_example(
                 traces[key] = autograph.traced(
                     functools.partial(_forward, weakref.ref(model)), batch
                 )
-            graph, frozen = traces[key].graph, _frozen_ids(model) | untrained
+            graph, frozen = traces[key].graph, frozen_ids(model) | untrained
             given = _origins_of_inputs(graph, model, set(map(id, trained)), frozen)
             needed = _needed_passes if frozen else all_passes
             runs, _ = _runs(graph, given, copies, passes or needed)
             for run in runs:
                 operations += run.passes * run.times * formula(run.op)
-                size = _bytes(run.op.outputs[:1]) if _HEAVY.search(run.op.type) else 0
+                size = bytes_of(run.op.outputs[:1]) if _HEAVY.search(run.op.type) else 0
                 if run.passes > 1:
                     outputs += run.times * size
                 else:  # No backward pass reads it, so the next can take its place.
                     passing = max(passing, size)
-        fixed += copies * (_bytes(model.weights) + 2 * _bytes(trained))
-    return Cost(operations, 0, _bytes(tf.nest.flatten(batch)) + 2 * (outputs + passing), fixed)
+        fixed += copies * (bytes_of(model.weights) + 2 * bytes_of(trained))
+    return Cost(operations, 0, bytes_of(batch) + 2 * (outputs + passing), fixed)
 
 
 def _forward(model: Callable[[], Any], x: Any) -> Any:
     return model()(x, training=False)
 
 
-def _bytes(tensors: Sequence[Any]) -> int:
-    return sum(math.prod(tensor.shape) * tensor.dtype.size for tensor in tensors)
+def bytes_of(tensors: Any) -> int:
+    """The size of a nest of tensors, variables or specs. One of unknown shape counts as empty."""
+    return sum((x.shape.num_elements() or 0) * x.dtype.size for x in tf.nest.flatten(tensors))
 
 
 def _runs(
@@ -236,12 +234,8 @@ def _runs_of_op(
 
 def _needed(graph: Any) -> Iterator[tf.Operation]:
     """Yields the ops that the outputs need, in order. Keras also traces a step only for shapes."""
-    sources: dict[tf.Operation, list[tf.Operation]] = {}
-    waiting = [tensor.op for tensor in graph.outputs]
-    while waiting:
-        if (op := waiting.pop()) not in sources:
-            sources[op] = [tensor.op for tensor in op.inputs]
-            waiting += sources[op]
+    needed = ops_behind(graph.outputs)
+    sources = {op: [x.op for x in op.inputs] for op in graph.get_operations() if op in needed}
     yield from graphlib.TopologicalSorter(sources).static_order()
 
 

@@ -19,10 +19,8 @@ from tff_fl.slicing import axes, blocks, rescaling
 from tff_fl.slicing.indexing import Consecutive, Cut
 from tff_fl.slicing.keep import Keep, cost_of, kept_counts, widest_fraction
 from tff_fl.slicing.layout import Layout
-from tff_fl.slicing.operations import Cost
+from tff_fl.slicing.operations import USUAL_BATCH, Cost
 from tff_fl.slicing.selection import Chooser, SelectionLike, as_index_vector
-
-_SHOWN_BATCH = 20  # A run's default.
 
 
 def plan_submodel(
@@ -231,12 +229,12 @@ class SubmodelPlan:
 
     def _cost_line(self) -> str:
         try:
-            operations, memory = self.operations, self.training_memory(_SHOWN_BATCH)
+            operations, memory = self.operations, self.training_memory(USUAL_BATCH)
         except Exception:  # It runs the user's layers, and printing must not fail for them.
             return "  Its operations cannot be counted; plan.operations says why."
         return (
             f"  Training takes {operations:,} operations an example, and about "
-            f"{memory / 1e6:,.2f} MB in batches of {_SHOWN_BATCH}."
+            f"{memory / 1e6:,.2f} MB in batches of {USUAL_BATCH}."
         )
 
     def _sizes(self, along: axes.Axes) -> str:

@@ -283,6 +283,12 @@ def frozen_layers(model: tf.keras.Model) -> list[Layer]:
     return list({id(x): x for layer in outer for x in with_sublayers(layer)}.values())
 
 
+def frozen_ids(model: tf.keras.Model) -> set[int]:
+    """The `id` of each weight of the model's frozen layers."""
+    layers = model._flatten_layers()
+    return {id(weight) for layer in layers if not layer.trainable for weight in layer.weights}
+
+
 def whole_layers(model: tf.keras.Model) -> list[Layer]:
     """The frozen layers that no plan cuts. An adapter's frozen factor is cut, as in FFA-LoRA."""
     adapters = [layer for layer in with_sublayers(model) if isinstance(layer, Adapter)]

@@ -15,7 +15,7 @@ from tff_fl.client.model import ClientModel, counting_fold
 from tff_fl.client.optimizers import ClientOptimizer
 from tff_fl.client.spec import Delta, ModelSpec, ModelWeights, build_model
 from tff_fl.rounds.server import GRAPH_LIMIT, constants_of
-from tff_fl.slicing.operations import Cost, training_cost
+from tff_fl.slicing.operations import Cost, bytes_of, training_cost
 
 
 class Node(NamedTuple):
@@ -74,7 +74,7 @@ def first_weights(spec: ModelSpec, nodes: int, init: str) -> Callable[[Delta], D
         raise ValueError(f"init is {init!r}; use 'shared', 'independent' or 'scaled'.")
     if init == "shared" or nodes == 1:
         return lambda weights: repeated(weights, nodes)
-    size = nodes * sum(weight.numpy().nbytes for weight in spec.variables.trainable)
+    size = nodes * bytes_of(spec.variables.trainable)
     if size > GRAPH_LIMIT:
         raise ValueError(
             f"{nodes} independent models take {size / 2**30:.1f} GiB and a TFF computation holds "
