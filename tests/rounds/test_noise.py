@@ -47,7 +47,7 @@ def test_draws_are_gaussian_and_independent(runtime, on_linux, monkeypatch):
 
 
 @pytest.mark.parametrize(("zeros", "reach"), [(0, 0), (3, 5.7), (20, 14), (400, 66)])
-def test_the_tails_follow_the_bytes_as_far_as_they_go(tmp_path, zeros, reach):
+def test_the_tails_follow_the_bytes_as_far_as_they_go(tmp_path, monkeypatch, zeros, reach):
     turn, rest = [0, 9, 10, 11, 12, 253, 7], [200, 13, 12, 11, 10, 9, 253]
     stream = bytes(DIGITS[digit] for digit in [*turn, *rest, *[0] * zeros, 11])
     (tmp_path / "bytes").write_bytes(b"\r\n".join([stream[:5], b"\r" + stream[5:]]))
@@ -55,10 +55,9 @@ def test_the_tails_follow_the_bytes_as_far_as_they_go(tmp_path, zeros, reach):
     radius = math.sqrt(2 * (math.log(254 ** (zeros + 8)) - math.log(11 * 254**7 + rest)))
     angle = 2 * math.pi * turn / 254**7
     assert radius > reach
+    monkeypatch.setattr("tff_fl.rounds.noise._DEVICE", str(tmp_path / "bytes"))
     np.testing.assert_allclose(
-        standard_normal(2, str(tmp_path / "bytes")),
-        [radius * math.cos(angle), radius * math.sin(angle)],
-        rtol=1e-13,
+        standard_normal(2), [radius * math.cos(angle), radius * math.sin(angle)], rtol=1e-13
     )
 
 

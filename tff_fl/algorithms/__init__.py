@@ -1,1 +1,1 @@
-"""One file per algorithm, and the pieces of a round that they share."""
+"""The builders, a file each, and `assembly`, which makes a round from their arguments."""

@@ -78,11 +78,10 @@ def from_keras_model(
         metric_fns: Any = dict(zip(names, map(_metric_fns, lists), strict=True))
     else:
         metric_fns = _metric_fns(metrics or ())
-    parts = private_api.KerasParts(keras_model, losses, list(map(float, weights)), metric_fns)
-    parts = parts._replace(precision=precision)
-    if class_weights is None:
-        return KerasModel(parts, input_spec, names)
-    weighting = ClassWeighting(class_weights, Batch.of(input_spec).y, len(names))
+    factors = list(map(float, weights))
+    parts = private_api.KerasParts(keras_model, losses, factors, metric_fns, precision=precision)
+    labels = Batch.of(input_spec).y
+    weighting = None if class_weights is None else ClassWeighting(class_weights, labels, len(names))
     return KerasModel(parts, input_spec, names, weighting)
 
 

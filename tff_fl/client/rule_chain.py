@@ -146,7 +146,8 @@ class RuleChain:
             raise TypeError(f"rules is a {type(rules).__name__}; pass a list, as in rules=[rule].")
         spec, reports = slicer.spec, bool(slicer.chooser and slicer.chooser.has("report"))
         self.seed, self.members = spec.seed, None if population is None else Members(population)
-        self.presence = Presence(slicer, self.members, some_rule(rules, "trains_part"))
+        self.trains_part = some_rule(rules, "trains_part")
+        self.presence = Presence(slicer, self.members, self.trains_part)
         self.bound: list[BoundRule] = []
         self.reporter = BoundRule(_Reporting(), SELECTION, spec) if reports else None
         for rule in rules:
@@ -189,10 +190,6 @@ class RuleChain:
     def act_at_the_server(self) -> bool:
         """Whether the server has hooks to call or metrics to finish, once clients are traced."""
         return self.has("mean") or any(x.tallies or x is self.reporter for x in self.bound)
-
-    @property
-    def trains_part(self) -> bool:
-        return any(each.rule.trains_part for each in self.bound)
 
     def has(self, hook: str) -> bool:
         return any(each.has(hook) for each in self.bound)

@@ -223,8 +223,9 @@ class Slicer:
 
     def model(self, tier: int, indices: Any, model_fn: ModelFn | None = None) -> ClientModel:
         """The model that a client trains, by default that of `model_fn(tier)`, yet to be loaded."""
+        own = self.fitted(model_fn or self.model_fn(tier), tier, indices)
         with private_api.outside_the_trace():
-            return ClientModel(model_fn or self.model_fn(tier))
+            return ClientModel(own)
 
     def fitted(self, model_fn: ModelFn, tier: int, indices: Any) -> ModelFn:
         """From a model with all rows and layers, the one that has only the client's."""

@@ -37,8 +37,8 @@ class ClientWork:
         """`inputs` are from `setup.inputs`, and `total` is the cohort's sum of `to_sum`."""
         self.setup, self.tier, self._total = setup, tier, total
         self.slicer, self.rules, self._optimizer = setup.slicer, setup.rules, setup.optimizer
-        self.slice, (self.id, self._data) = inputs["slice"], inputs["client"]
-        self.round, self.indices = self.slice.round, self.slice.indices
+        self.slice, self.client = inputs["slice"], inputs["client"]
+        self.id, self.round, self.indices = self.client.id, self.slice.round, self.slice.indices
         slicer, rules, server_states = self.slicer, self.rules, inputs.get("server_states", {})
         flat = tf.nest.flatten(inputs.get("own_states", []))
         self.own_states = own_states = tf.nest.pack_sequence_as(rules.client_states, flat)
@@ -69,7 +69,7 @@ class ClientWork:
         self._mask_position: list[tf.Tensor] | None = None  # At the start of the current step.
         self._outputs = None
         self._running: tuple[str, BoundRule | None] = ("", None)
-        self.clients = {
+        self._views = {
             rule: RuleClient(
                 self,
                 rule,
@@ -78,7 +78,7 @@ class ClientWork:
             )
             for rule in rules.bound
         }
-        self._first_states = {rule: _copy(client.state) for rule, client in self.clients.items()}
+        self._first_states = {rule: _copy(client.state) for rule, client in self._views.items()}
 
     @property
     def optimizer(self) -> ClientOptimizer:
@@ -92,7 +92,7 @@ class ClientWork:
                 "personal_weights cannot pass over the client's test data. For its training data, "
                 "give the rule the hook personal_epochs."
             )
-        return self._data
+        return self.client.data
 
     def has_data(self) -> tf.Tensor:
         return iter(self.data).get_next_as_optional().has_value()
@@ -100,11 +100,11 @@ class ClientWork:
     def call(self, hook: str, *arguments: Any, before: BoundRule | None = None) -> Any:
         """Calls the hook of each rule that has it. The last argument passes from rule to rule."""
         *fixed, value = arguments or (None,)
-        rules = itertools.takewhile(lambda rule: rule is not before, self.clients)
+        rules = itertools.takewhile(lambda rule: rule is not before, self._views)
         outer, order = self._running, HookOrder()
         for rule in (rule for rule in rules if rule.has(hook)):
             self._running, given = (hook, rule), value
-            value = rule.call(hook, self.clients[rule], *((*fixed, given) if arguments else ()))
+            value = rule.call(hook, self._views[rule], *((*fixed, given) if arguments else ()))
             order.check(hook, rule, given, value)
             if hook == "gradients":  # Or a frozen layer's decay would count in a later clipping.
                 value = self._zero_if_frozen(value)
@@ -133,7 +133,7 @@ class ClientWork:
         flags = self.is_trained or [True] * len(every)
         places = [at for at, flag in enumerate(flags) if flag is not False]
         variables = [every[at] for at in places]
-        carries = [rule.tensors("carry", client.carry) for rule, client in self.clients.items()]
+        carries = [rule.tensors("carry", client.carry) for rule, client in self._views.items()]
 
         def step(loop: Any, batch: Batch, progress: Progress) -> Any:
             slots, kept = loop
@@ -170,7 +170,7 @@ class ClientWork:
             "personal_statistics": self._changeable.statistics,
             "personal_weights": self._changeable.trainable,
         }
-        for rule, client in self.clients.items():
+        for rule, client in self._views.items():
             for hook, variables in hooks.items():
                 if rule.has(hook):
                     assign(variables, rule.call(hook, client, _values(variables)))
@@ -188,7 +188,7 @@ class ClientWork:
         """What each rule now keeps on the client, at the client's size."""
         return [
             rule.alike("client.state", client.state, self._first_states[rule])
-            for rule, client in self.clients.items()
+            for rule, client in self._views.items()
         ]
 
     def predict(
@@ -251,7 +251,7 @@ class ClientWork:
         """Adds the message of `Selection.report`: the rows by group, and ones for their holder."""
         if not ((reporter := self.rules.reporter) and (chooser := self.slicer.chooser)):
             return
-        rows = converted(chooser.selection.report)(self.clients[reporter], update)
+        rows = converted(chooser.selection.report)(self._views[reporter], update)
         rows, name = as_tensors(chooser.selection, "report", rows), type(chooser.selection).__name__
         units = self.slicer.group_units(self.tier, self.indices)
         counts = {group: own.shape[:1].as_list() for group, own in units.items()}
@@ -314,11 +314,11 @@ class ClientWork:
     def _forgotten(self, batch: Batch) -> Iterator[None]:
         """Within it hooks see this batch, and what they assign or report is not kept."""
         before = self.batch, self._outputs, self.is_measured
-        kept = [(_copy(client.carry), _copy(client.state)) for client in self.clients.values()]
+        kept = [(_copy(client.carry), _copy(client.state)) for client in self._views.values()]
         self.batch, self.is_measured = batch, False
         yield
         self.batch, self._outputs, self.is_measured = before
-        for client, (carry, state) in zip(self.clients.values(), kept, strict=True):
+        for client, (carry, state) in zip(self._views.values(), kept, strict=True):
             client.carry, client.state = carry, state
 
     def train_aside(
@@ -384,13 +384,13 @@ class ClientWork:
 
     def _kept(self, carries: list[Any]) -> list[Any]:
         """What the loop over the batches passes from step to step for the rules."""
-        pairs = zip(self.clients.items(), carries, strict=True)
+        pairs = zip(self._views.items(), carries, strict=True)
         now = [rule.alike("client.carry", client.carry, first) for (rule, client), first in pairs]
         return [now, self.states()]
 
     def _hand_out(self, kept: list[Any], progress: Progress) -> None:
         self.progress = progress
-        for client, carry, state in zip(self.clients.values(), *kept, strict=True):
+        for client, carry, state in zip(self._views.values(), *kept, strict=True):
             client.carry, client.state = carry, state
 
     def cut(self, weights: Weights) -> Weights:

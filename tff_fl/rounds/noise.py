@@ -58,12 +58,12 @@ def in_gaussian_queries() -> Iterator[None]:
             tfp.GaussianSumQuery.get_noised_result = before
 
 
-def standard_normal(count: int, source: str | None = None) -> tf.Tensor:
-    """`count` draws in float64, from the system's random bytes or those of the file `source`."""
+def standard_normal(count: int) -> tf.Tensor:
+    """`count` draws in float64, from the system's random bytes."""
     pieces = math.ceil(count / (2 * _PIECE))
     pairs = math.ceil(count / (2 * pieces))
     draws = tf.map_fn(
-        lambda _: _normal_pairs(pairs, source or _DEVICE),
+        lambda _: _normal_pairs(pairs),
         tf.range(pieces),
         fn_output_signature=tf.float64,
         parallel_iterations=1,
@@ -71,14 +71,14 @@ def standard_normal(count: int, source: str | None = None) -> tf.Tensor:
     return tf.reshape(draws, [2 * pairs * pieces])[:count]
 
 
-def _normal_pairs(pairs: int, source: str | None) -> tf.Tensor:
+def _normal_pairs(pairs: int) -> tf.Tensor:
     """By Box and Muller's transform, with no limit to the tails.
 
     A radius is sqrt(-2 ln u). Its u is read digit by digit: any number of zeros, the first digit
     that is not zero, and `_PLACES` more. So u can be as small as you like, at full precision.
     """
     fixed = 2 * _PLACES * pairs
-    digits = _digits(source, fixed, pairs)
+    digits = _digits(fixed, pairs)
     turn, rest = map(_fractions, tf.unstack(tf.reshape(digits[:fixed], [2, _PLACES, pairs])))
     starts = digits[fixed:]
     ends = tf.where(starts > 0)[:pairs, 0]
@@ -101,7 +101,7 @@ def _noised(values: Any, deviation: tf.Tensor) -> Any:
     return tf.nest.pack_sequence_as(values, noised)
 
 
-def _digits(source: str | None, fixed: int, not_zero: int) -> tf.Tensor:
+def _digits(fixed: int, not_zero: int) -> tf.Tensor:
     """`fixed` digits, and then as many as it takes for `not_zero` of them to be above zero."""
     lines = (fixed + not_zero) // 240 + 8  # A line has 254 digits on average.
 
@@ -109,10 +109,10 @@ def _digits(source: str | None, fixed: int, not_zero: int) -> tf.Tensor:
         return tf.math.count_nonzero(digits[fixed:] > 0) < not_zero
 
     def longer(digits: tf.Tensor) -> list[tf.Tensor]:
-        if source is None:
+        if _DEVICE is None:
             more = private_api.python_op(_system_digits, tf.constant(lines * _BASE), tf.uint8)
             return [tf.concat([digits, tf.reshape(more, [-1])], 0)]
-        text = tf.data.TextLineDataset(source).batch(lines).take(1).get_single_element()
+        text = tf.data.TextLineDataset(_DEVICE).batch(lines).take(1).get_single_element()
         read = tf.io.decode_raw(tf.strings.reduce_join(text), tf.uint8)
         skipped = tf.cast(read > ord("\n"), tf.uint8) + tf.cast(read > ord("\r"), tf.uint8)
         return [tf.concat([digits, read - skipped], 0)]

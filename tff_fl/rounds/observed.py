@@ -82,13 +82,7 @@ class Observer:
 
     @functools.cached_property
     def _poll(self) -> tff.Computation:
-        def answer(inputs: Any, examples: tf.data.Dataset) -> Answer:
-            def in_tier(tier: int) -> Answer:
-                return _answer(ClientWork(self._setup, tier, inputs), examples)
-
-            return self._setup.slicer.in_tier(inputs["client"].id, in_tier)
-
-        return self._round.on_each_client(answer)
+        return self._round.on_each_client(_answer)
 
 
 def _ids(clients: Sequence[Client]) -> list[int]:

@@ -140,15 +140,11 @@ class PersonalModels:
         """Runs `read` with each client's personal model and its test data."""
         setup, states = self._setup, self._states
 
-        def on_client(inputs: Any, test: tf.data.Dataset) -> Any:
-            def in_tier(tier: int) -> Any:
-                work = ClientWork(setup, tier, inputs)
-                work.personalise()
-                if self._unfit_norms:
-                    measure_statistics(work, self._unfit_norms, inputs["client"])
-                return read(work, test)
-
-            return setup.slicer.in_tier(inputs["client"].id, in_tier)
+        def on_client(work: ClientWork, test: tf.data.Dataset) -> Any:
+            work.personalise()
+            if self._unfit_norms:
+                measure_statistics(work, self._unfit_norms)
+            return read(work, test)
 
         computation = self._round.on_each_client(on_client, collect)
 
@@ -299,14 +295,14 @@ def unfit_norms(slicer: Slicer, rules: RuleChain) -> list[Place]:
     return learning_norms(ModelSpec(slicer.model_spec.model_fn, recheck=False))
 
 
-def measure_statistics(work: ClientWork, places: list[Place], client: Client) -> None:
+def measure_statistics(work: ClientWork, places: list[Place]) -> None:
     """Measures BatchNorm's statistics on the client's examples, if it has usable ones."""
     model = work.model
     model_fn = work.slicer.fitted(work.slicer.model_fn(work.tier), work.tier, work.indices)
     with private_api.outside_the_trace():
         twin = MeasuredModel(model_fn, places)
     trainable = [variable.read_value() for variable in model.own_trainable]
-    measured = twin.measure(ModelWeights(trainable, model.weights().non_trainable), client)
+    measured = twin.measure(ModelWeights(trainable, model.weights().non_trainable), work.client)
     for place, moments in zip(twin.places, measured, strict=True):
         for position, value in zip(place, (moments.mean, moments.variance), strict=True):
             variable = model.variables.non_trainable[position]

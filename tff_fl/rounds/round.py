@@ -9,6 +9,7 @@ import tensorflow_federated as tff
 
 from tff_fl.client.messages import ClientResult
 from tff_fl.client.setup import ClientSetup
+from tff_fl.client.work import ClientWork
 from tff_fl.rounds import metrics
 from tff_fl.rounds.aggregation import Aggregation
 from tff_fl.rounds.client_update import ClientUpdate
@@ -17,7 +18,6 @@ from tff_fl.rounds.select import select_for
 from tff_fl.rounds.server import Server, build_hooks_step
 from tff_fl.rounds.tracing import at_clients, client_type, plain_computation, type_like, type_of
 from tff_fl.runtime.by_default import by_default_local
-from tff_fl.slicing.slicers.rows import Rows
 
 
 class RoundOutput(NamedTuple):
@@ -41,11 +41,12 @@ class Round:
     def reader_of_ids(self) -> str | None:
         """Names something that makes the round's result depend on the clients' ids, if any does."""
         slicer = self.setup.slicer
-        tables = slicer.tables if isinstance(slicer, Rows) else ()
         parts = {
             "the dealing of tiers": slicer.listed_tiers > 1,
             "the selection": slicer.chooser and "client_id" in slicer.chooser.reads,
-            "the choice of keys": any(keyed.is_asked or keyed.table.outputs for keyed in tables),
+            "the choice of keys": any(
+                each.is_asked or each.table.outputs for each in slicer.tables
+            ),
             "the robust aggregator, which puts the updates in order,": self.mean.robust,
         }
         readers = [name for name, reads in parts.items() if reads] + self.setup.readers_of_ids
@@ -72,10 +73,8 @@ class Round:
             discount = plain_computation(results.type_signature.member, np.float32)(_discounted)
             results = tff.federated_map(discount, (results, factors))
 
-        as_rows = self.server.can_step_rows(self.setup.slicer.by_holders)
-        as_rows &= not self.setup.rules.has(
-            "mean"
-        )  # Those hooks take weights of the server's size.
+        needs_all_rows = self.setup.rules.has("mean")  # Those hooks take the server's size.
+        as_rows = not needs_all_rows and self.server.can_step_rows(self.setup.slicer.by_holders)
         aggregator, mean, measured = self.mean(
             state.aggregator, results.output.update, inputs.client.id, state.next_round, as_rows
         )
@@ -106,17 +105,24 @@ class Round:
 
     def on_each_client(
         self,
-        work: Callable[[Any, tf.data.Dataset], Any],
+        read: Callable[[ClientWork, tf.data.Dataset], Any],
         collect: Callable[[tff.Value, tff.Value], tff.Value] | None = None,
     ) -> tff.Computation:
-        """Maps `work(inputs, dataset)` over a cohort that has got its slices, and changes nothing.
+        """Maps `read(work, dataset)` over a cohort that has got its slices, and changes nothing.
 
         The computation takes the state, the cohort, its states if it has any, and the datasets.
         With `collect`, the last is a pair of the datasets and an int32 for each client, and the
         result is `collect(the clients' results, those numbers)`.
         """
-        data_type = tff.SequenceType(type_of(self.setup.slicer.spec.input_spec))
-        traced = self.client_update.traced(work, data_type)
+        setup = self.setup
+
+        def on_client(inputs: Any, dataset: tf.data.Dataset) -> Any:
+            return setup.slicer.in_tier(
+                inputs["client"].id, lambda tier: read(ClientWork(setup, tier, inputs), dataset)
+            )
+
+        data_type = tff.SequenceType(type_of(setup.slicer.spec.input_spec))
+        traced = self.client_update.traced(on_client, data_type)
 
         def mapped(state: tff.Value, clients: tff.Value, own: Any, datasets: tff.Value) -> Any:
             inputs = self.inputs(state, self.select(state, clients)[0], clients, own)

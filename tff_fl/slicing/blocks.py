@@ -17,23 +17,20 @@ from tff_fl.slicing.inner import Stretches
 from tff_fl.slicing.layout import Layout
 
 
-def block_count(widths: Mapping[str, int], kept: Mapping[str, int]) -> int:
-    """How many blocks fit into every cut group."""
-    room = {group: widths[group] // n for group, n in kept.items() if n < widths[group]}
-    if min(room.values(), default=1) < 2:
+def block_count(layout: Layout, kept: Mapping[str, int]) -> int:
+    """How many blocks fit into every cut group.
+
+    It refuses the cuts whose full model would be far from the mean of its blocks.
+    """
+    cut = _cut_groups(layout, kept)
+    widths = {group: axes.length(layout.groups[group]) for group in cut}
+    room = {group: widths[group] // units for group, units in cut.items()}
+    if (count := min(room.values(), default=1)) < 2:
         tight = " and ".join(f"'{group}'" for group in room if room[group] < 2)
         raise ValueError(
             "The selection 'blocks' needs room for two blocks. Keep at most half of "
             f"{tight or 'the hidden layers'}."
         )
-    return min(room.values())
-
-
-def checked_block_count(layout: Layout, kept: Mapping[str, int]) -> int:
-    """Also refuses the cuts whose full model would be far from the mean of its blocks."""
-    cut = _cut_groups(layout, kept)
-    widths = {group: axes.length(layout.groups[group]) for group in cut}
-    count = block_count(widths, cut)
     _require_joined_at_an_output(layout, set(layout.counts(cut)))
     for group, units in cut.items():
         if layout.groups[group] in layout.pooled and count * units < widths[group]:
@@ -70,7 +67,7 @@ def equal_blocks(layout: Layout, kept: Mapping[str, int]) -> list[Stretches]:
     cut = _cut_groups(layout, kept)
     return [
         {group: range(block * n, (block + 1) * n) for group, n in cut.items()}
-        for block in range(checked_block_count(layout, kept))
+        for block in range(block_count(layout, kept))
     ]
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Set
 
 import tensorflow as tf
 
@@ -102,12 +102,8 @@ class Layout:
         }
 
     def build(self, counts: Counts) -> tf.keras.Model:
-        """A fresh model of these widths."""
-        return self.build_changed(self.changes(counts), self.narrow_shapes(counts))
-
-    def build_changed(self, changes: Changes, shapes: Sequence[tuple[int, ...]]) -> tf.keras.Model:
-        """A fresh model with these changes, checked to hold weights of these shapes."""
-        built = rebuild(self.recipe, changes)
+        """A fresh model of these widths, checked to hold the weights that the rules describe."""
+        built, shapes = rebuild(self.recipe, self.changes(counts)), self.narrow_shapes(counts)
         model = built[self.recipe]
         positions = {id(weight): position for position, weight in enumerate(model.weights)}
         for recipe, layer in built.items():

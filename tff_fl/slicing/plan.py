@@ -118,7 +118,7 @@ class SubmodelPlan:
             raise TypeError(f"seed must be an integer, and is {seed!r}.")
         chooser = Chooser(selection, self._layout, [self._kept], int(seed))
         if chooser.selection.forms_ensemble:
-            blocks.checked_block_count(self._layout, self._kept)
+            blocks.block_count(self._layout, self._kept)
         return chooser.choose(
             0,
             round=_counter("round", round, first=1),

@@ -146,7 +146,19 @@ class Chooser:
         return shares, self._as_state("for_cohort", result[1])
 
     def unit_norms(self, group: str, weights: Sequence[Any]) -> tf.Tensor:
-        return _unit_norms(self._layout, group, weights)
+        """Each unit's float64 L2 norm of its kernel and bias entries in the group's layers."""
+        layout, run = self._layout, self._layout.groups[group]
+        squares = tf.zeros([run.size], tf.float64)
+        for position, number in layout.unit_axes.items():
+            weight = layout.weights[position]
+            if run in axes.runs(weight[number]) and (values := weights[position]) is not None:
+                if values.dtype.size < tf.float32.size:
+                    values = tf.cast(values, tf.float32)  # Squares overflow in half precision.
+                others = [other for other in range(len(weight)) if other != number]
+                along_axis = tf.cast(tf.reduce_sum(tf.square(values), others), tf.float64)
+                units = _unit_at_each_position(weight[number], run)
+                squares += tf.math.unsorted_segment_sum(along_axis, units, run.size)
+        return tf.sqrt(squares)
 
     def observe(self, number: tf.Tensor, state: Any, totals: ByGroup, holders: ByGroup) -> Any:
         observed = self._called(self.selection.observe, number)(state, totals, holders)
@@ -302,22 +314,6 @@ def _checked_vector(group: str, indices: Any, width: int, count: int) -> tf.Tens
         zero = tf.debugging.check_numerics(tf.where(valid, 0.0, np.nan), demand)
         vector += tf.cast(zero, tf.int64)
     return tf.ensure_shape(tf.cast(vector, tf.int32), [count])
-
-
-def _unit_norms(layout: Layout, group: str, weights: Sequence[Any]) -> tf.Tensor:
-    """Each unit's float64 L2 norm of its kernel and bias entries in the group's layers."""
-    run = layout.groups[group]
-    squares = tf.zeros([run.size], tf.float64)
-    for position, number in layout.unit_axes.items():
-        weight = layout.weights[position]
-        if run in axes.runs(weight[number]) and (values := weights[position]) is not None:
-            if values.dtype.size < tf.float32.size:
-                values = tf.cast(values, tf.float32)  # Squares overflow in half precision.
-            others = [other for other in range(len(weight)) if other != number]
-            along_axis = tf.cast(tf.reduce_sum(tf.square(values), others), tf.float64)
-            units = _unit_at_each_position(weight[number], run)
-            squares += tf.math.unsorted_segment_sum(along_axis, units, run.size)
-    return tf.sqrt(squares)
 
 
 def _unit_at_each_position(axis: Axis, run: Units) -> np.ndarray:

@@ -186,7 +186,7 @@ class Tables:
         return maker is None or (not maker.layer.weights and self._reads_data(maker))
 
     def _ends(self, layer: Layer) -> list[int]:
-        """The outputs that are this layer's, class by class. None if anything else reads it."""
+        """The outputs that are this layer's, class by class. Empty if anything else reads it."""
         made = {n for call in self._calls if call.layer is layer for n in call.outputs}
         for call in self._calls:
             if made.intersection(call.inputs):

@@ -143,9 +143,8 @@ def _adapter(layer: Adapter, call: Call) -> Any:
         window = [None] * (up.kernel.shape.rank - 2)
         call.weight(down.kernel, *window, None, rank)
         call.weight(up.kernel, *window, rank, None)
-        call.sums_over(
-            up.kernel, -2, within=up
-        )  # All of its factors are equal, so any axis serves.
+        # All of its factors are equal, so any axis serves.
+        call.sums_over(up.kernel, -2, within=up)
     for axis in (axis for tensor in axes_in((call.args, call.kwargs)) for axis in tensor):
         call.keep_whole(axis, reason)
     return [

@@ -10,7 +10,6 @@ import tensorflow as tf
 from tff_fl._internal.checks import is_integer
 from tff_fl.client.keras_model import KerasModel
 from tff_fl.client.messages import Slice
-from tff_fl.client.model import ClientModel
 from tff_fl.client.rule import Rule
 from tff_fl.client.rule_client import RuleClient
 from tff_fl.client.spec import ModelFn, ModelSpec, ModelWeights, build_model
@@ -109,10 +108,6 @@ class Depth(WeightsByTier):
         beyond = {name for name, of in self._fields.items() if self.layout.groups[of] not in runs}
         indices = [own for name, own in received.indices.items() if name not in beyond]
         return received._replace(indices=indices), upload and upload._replace(indices=indices)
-
-    def model(self, tier: int, indices: Any, model_fn: ModelFn | None = None) -> ClientModel:
-        own = self.fitted(model_fn or self.model_fn(tier), tier, indices)
-        return super().model(tier, indices, own)
 
     def fitted(self, model_fn: ModelFn, tier: int, indices: Any) -> ModelFn:
         def shallow_model_fn() -> KerasModel:

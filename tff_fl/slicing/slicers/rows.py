@@ -1,6 +1,5 @@
 """A client holds some rows of each large table, and of the rest what another slicer gives it."""
 
-import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -72,11 +71,10 @@ class Rows(Slicer):
             KeyedTable(self.model_spec, graph, name, keys[name], selection, self.by_holders)
             for name in sorted(keys, key=str)
         ]
-        self._cuts: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
+        self._cuts: dict[int, list[tuple[int, int]]] = {}
         for number, keyed in enumerate(self.tables):
             for at, axis in keyed.table.axes.items():
-                self._cuts[at].append((number, axis))
-        self._cuts = dict(self._cuts)
+                self._cuts.setdefault(at, []).append((number, axis))
         self.fetched_by = {at: cuts[0] for at, cuts in self._cuts.items()}
         self._trained = {at for at, x in enumerate(self.spec.flat(self.spec.delta_specs)) if x}
         self._require_sound()
