@@ -154,3 +154,9 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_reading_data_starts_no_tensorflow():
     script = "import sys, tff_fl; tff_fl.data.load('digits'); print('tensorflow' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"
+
+
+@pytest.mark.slow
+def test_slicing_starts_no_tff():
+    script = "import sys, tff_fl.slicing; print('tensorflow_federated' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"

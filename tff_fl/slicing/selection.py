@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tff_fl import selections
-from tff_fl._internal import autograph, private_api, raw_draws, subclasses
+from tff_fl._internal import autograph, raw_draws, subclasses
 from tff_fl._internal.choices import SELECTIONS
 from tff_fl._internal.seeds import Purpose, stream
 from tff_fl._internal.tensors import ops_behind
@@ -198,7 +198,7 @@ class Chooser:
         counter, model = tf.TensorSpec([], tf.int32), self._layout.recipe.source
         specs = _specs({"state": self.first_state, "rule_states": dict(self.rule_states)})
         specs |= {"round": counter, "client_id": counter, "share": ()}
-        with private_api.eagerly():
+        with tf.__internal__.eager_context.eager_mode():
             autograph.traced(trace, specs | {"weights": _specs(list(model.weights))})
         return frozenset(found)
 
