@@ -64,8 +64,8 @@ def read_exports(options: Options) -> list[str]:
 
 def clients_to_export(words: list[str], process: Any, data: "FederatedData") -> list[int]:
     """Returns the ids of the clients whose models to export, checked before any training."""
+    from tff_fl.data.clients.membership import client_ids, require_client
     from tff_fl.rounds.info import info_of
-    from tff_fl.training.personal import client_ids, require_client
 
     if words and not getattr(info_of(process), "personal", None):
         raise ValueError(

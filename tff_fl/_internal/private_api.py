@@ -2,7 +2,7 @@
 
 A port to other versions of those libraries starts here. `slicing`, which must not import TFF, also
 knows some Keras internals: in `recipes.py`, `names.py`, `rebuild.py`, `rescaling.py` and
-`layers/operations.py`; and TensorFlow's, in `operations.py` and `keep.py`, as does `raw_draws.py`.
+`layers/operations.py`; and TensorFlow's, in `operations.py`, as does `raw_draws.py`.
 Keras 3's are in `keras_state.py`, which also seeds Keras 2, and in `keras_3/`. AutoGraph's are in
 `autograph.py`, and a few more in `tensors.py`, `datasets.py` and `start_up.py`. Two subclasses, in
 `datasets.py` and `bound.py`, know those of their bases.
@@ -221,11 +221,6 @@ def arguments_of(node: Any) -> tuple[Any, dict[str, Any]]:
 def snake_case(class_name: str) -> str:
     """Spells a class's name as Keras names the groups of a file of weights."""
     return _saving_lib.generic_utils.to_snake_case(class_name)
-
-
-def eagerly() -> contextlib.AbstractContextManager[None]:
-    """Leaves a TensorFlow 1 graph, which `tf.init_scope` does not."""
-    return context.eager_mode()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Names for nests of tensors, cheap ways to make tensors, and what a traced one depends on."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,6 +12,16 @@ from tensorflow.python.framework import ops
 Array: TypeAlias = np.ndarray | tf.Tensor | tf.Variable
 Tensors: TypeAlias = "tf.Tensor | float | Sequence[Tensors] | Mapping[str, Tensors]"
 Specs: TypeAlias = "tf.TypeSpec | Sequence[Specs] | Mapping[str, Specs]"
+
+
+def eagerly() -> contextlib.AbstractContextManager[None]:
+    """Leaves a TensorFlow 1 graph, which `tf.init_scope` does not."""
+    return context.eager_mode()
+
+
+def bytes_of(tensors: Any) -> int:
+    """The size of a nest of tensors, variables or specs. One of unknown shape counts as empty."""
+    return sum((x.shape.num_elements() or 0) * x.dtype.size for x in tf.nest.flatten(tensors))
 
 
 def with_shape(value: Any, shape: Any) -> tf.Tensor:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tff_fl._internal.tensors import bytes_of
 from tff_fl.client.spec import Delta, ModelWeights, Weights
-from tff_fl.slicing.operations import bytes_of
 
 
 class Slice(NamedTuple):

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from tff_fl._internal import private_api, raw_draws, seeds
+from tff_fl._internal import attributes, private_api, raw_draws, seeds
 from tff_fl._internal.tensors import with_shape
 from tff_fl.client import rewrites
 from tff_fl.client.layer_names import layer_named
 from tff_fl.client.loss_scale import LossScale
 from tff_fl.client.objective import Batch
 from tff_fl.client.spec import ModelFn, ModelWeights, build_model
-from tff_fl.slicing.patches import patched
 from tff_fl.slicing.recipes import frozen_ids
 
 Carry = TypeVar("Carry")
@@ -285,7 +284,7 @@ def substituted(model: tf.keras.Model, tensors: Sequence[tf.Tensor]) -> Iterator
         for name, value in vars(layer).items()
         if id(value) in tensor_of
     ]
-    with patched(*changes), tf.GradientTape() as spy:
+    with attributes.replaced(changes), tf.GradientTape() as spy:
         yield
     if missed := [each.name for each in spy.watched_variables() if id(each) in tensor_of]:
         raise ValueError(
@@ -306,4 +305,4 @@ def tables_read_whole(
         for layer in (private_api.all_layers(model) if ids else [])
         if id(table := vars(layer).get("embeddings")) in ids
     ]
-    return patched(*changes)
+    return attributes.replaced(changes)

@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 
 from tff_fl._internal import private_api
 from tff_fl._internal.autograph import converted
-from tff_fl.slicing.operations import bytes_of
+from tff_fl._internal.tensors import bytes_of, eagerly
 
 Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
 Schedule: TypeAlias = Callable[[tf.Tensor], tf.Tensor | float]
@@ -147,7 +147,7 @@ class ClientOptimizer:
 
     def slot_bytes(self, weights: Sequence[Any]) -> int:
         """The size of its state for these weights, less its single numbers."""
-        with private_api.eagerly():
+        with eagerly():
             slots = tf.nest.flatten(self._optimizer.initialize([tf.TensorSpec([2, 3], tf.float32)]))
         copies = sum(getattr(slot, "shape", None) == (2, 3) for slot in slots)
         return copies * bytes_of(weights)

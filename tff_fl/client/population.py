@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tff_fl._internal import private_api
 from tff_fl._internal.checks import is_integer
+from tff_fl._internal.tensors import eagerly
 from tff_fl.client.slicer import Slicer
 from tff_fl.client.spec import Weights
 from tff_fl.data.devices import FIRST_ALIAS
@@ -189,6 +189,6 @@ class Presence:
     @functools.cached_property
     def _sizes(self) -> list[int]:
         """How many contributing clients each tier has."""
-        with private_api.eagerly():
+        with eagerly():
             tiers = self._slicer.tiers_of(self.members().contributing)
         return np.bincount(tiers, minlength=len(self._slicer.tiers)).tolist()

@@ -12,9 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tff_fl._internal import private_api
+from tff_fl._internal import attributes, private_api
 from tff_fl._internal.choices import PRECISIONS
-from tff_fl.slicing.patches import calls_wrapped, patched
+from tff_fl.slicing.patches import calls_wrapped
 
 _layers = tf.keras.layers
 _PRODUCTS = _layers.Dense, _layers.EinsumDense, _layers.Conv1D, _layers.Conv2D
@@ -53,5 +53,5 @@ def _in_bfloat16(layer: tf.keras.layers.Layer, call: Callable[..., Any], inputs:
     }
     if activation is not tf.keras.activations.relu:  # That one is exact, and oneDNN fuses it.
         lent["activation"] = lambda sums: activation(tf.cast(sums, tf.float32))
-    with patched(*((layer, name, value) for name, value in lent.items())):
+    with attributes.replaced((layer, name, value) for name, value in lent.items()):
         return tf.cast(call(narrow(inputs)), tf.float32)

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tff_fl.slicing.operations import bytes_of
+from tff_fl._internal.tensors import bytes_of
 
 Cuts = frozenset[tuple[str, int]]  # The layers and axes along which a tensor was cut.
 

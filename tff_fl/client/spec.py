@@ -13,6 +13,7 @@ import tensorflow_federated as tff
 from tff_fl import keras_3
 from tff_fl._internal import keras_state, private_api, raw_draws, seeds
 from tff_fl._internal.checks import is_integer
+from tff_fl._internal.tensors import eagerly
 from tff_fl.client import model_checks
 from tff_fl.client.keras_model import KerasModel
 from tff_fl.slicing.recipes import frozen_ids
@@ -79,7 +80,7 @@ class ModelSpec:
     def with_copies_of(self, weights: Sequence[tf.Variable]) -> "ModelSpec":
         """A spec whose trainable weights end in copies of these, which Keras's model lacks."""
         longer, (trainable, others) = copy.copy(self), self.variables
-        with private_api.eagerly():
+        with eagerly():
             copies = list(map(tf.Variable, weights))
         longer.order = [*self.order, *copies]
         longer.variables = ModelWeights([*trainable, *copies], others)

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from tff_fl._internal import autograph, private_api, raw_draws, seeds, subclasses
-from tff_fl._internal.tensors import ops_behind
+from tff_fl._internal import autograph, raw_draws, seeds, subclasses
+from tff_fl._internal.tensors import eagerly, ops_behind
 from tff_fl.client.rule import Rule
 from tff_fl.client.rule_client import RuleClient
 from tff_fl.client.slicer import Slicer
@@ -68,7 +68,7 @@ class LayerChoice:
 
     def untrained(self, tier: int, number: int, client_id: int, seed: int) -> frozenset[int]:
         """The places in `get_weights()` of the trainable weights that a client does not train."""
-        with private_api.eagerly():
+        with eagerly():
             flags = self.by_weight(tier, tf.constant(number), tf.constant(client_id), seed)
         flat = self._slicer.spec.flat(list(map(bool, flags)))[: len(self._slicer.model_spec.order)]
         return frozenset(at for at, flag in enumerate(flat) if flag is False)

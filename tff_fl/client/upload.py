@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tff_fl._internal.tensors import bytes_of
 from tff_fl.client.finite import all_finite, chosen, has_no_nan, norm_of, zeros_unless
 from tff_fl.client.messages import (
     ClientOutput,
@@ -24,7 +25,6 @@ from tff_fl.client.setup import ClientSetup
 from tff_fl.client.slicer import Slicer
 from tff_fl.client.spec import Delta, Weights
 from tff_fl.client.work import ClientWork, is_passed_on
-from tff_fl.slicing.operations import bytes_of
 
 _SYNCHRONOUS = "which assumes synchronous rounds. Leave out the rule or buffer_size."
 

@@ -16,6 +16,7 @@ import tensorflow_federated as tff
 import tree
 
 from tff_fl._internal import autograph, private_api
+from tff_fl._internal.tensors import bytes_of
 from tff_fl.client.measures import entries
 from tff_fl.client.messages import Client
 from tff_fl.client.moments import MeasuredModel, Place, learning_norms
@@ -33,7 +34,6 @@ from tff_fl.rounds.tracing import (
     zeros,
 )
 from tff_fl.runtime.by_default import by_default_local
-from tff_fl.slicing.operations import bytes_of
 from tff_fl.stores.client_states import ClientStates
 from tff_fl.stores.index import Arrays
 

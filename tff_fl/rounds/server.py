@@ -12,7 +12,7 @@ import tensorflow_federated as tff
 from tff_fl._internal import private_api, raw_draws
 from tff_fl._internal.autograph import converted
 from tff_fl._internal.bound import BoundComputation
-from tff_fl._internal.tensors import with_shape
+from tff_fl._internal.tensors import bytes_of, eagerly, with_shape
 from tff_fl.client import optimizers
 from tff_fl.client.finite import chosen
 from tff_fl.client.messages import RuleSums
@@ -30,7 +30,6 @@ from tff_fl.rounds.tracing import (
     type_of,
 )
 from tff_fl.runtime.by_default import by_default_local
-from tff_fl.slicing.operations import bytes_of
 
 GRAPH_LIMIT = 2**31 - 2**24  # A serialised graph holds 2 GiB, less room for its operations.
 
@@ -271,7 +270,7 @@ def constants_of(variables: Any) -> Callable[[], Any]:
 
 def values_of(variables: Any) -> Any:
     """As they are now, with no copy until a variable changes. They must fit into a graph."""
-    with private_api.eagerly():
+    with eagerly():
         values = tf.nest.map_structure(tf.convert_to_tensor, variables)
     if (size := bytes_of(values)) > GRAPH_LIMIT:
         raise ValueError(

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_fl._internal import autograph, private_api, raw_draws
-from tff_fl._internal.tensors import Specs
+from tff_fl._internal.tensors import Specs, eagerly
 from tff_fl.client.messages import Client
 
 # For tensor arithmetic of our own, which needs none of `local_computation` and traces faster.
@@ -79,7 +79,7 @@ def _copied_into_graph(captured: tf.Tensor) -> tf.Tensor:
         return tf.constant(captured.numpy())
     if (empty := private_api.without_value(captured)) is not None:
         return empty
-    with private_api.eagerly():
+    with eagerly():
         value = private_api.value_behind(captured)
         entries = _table_entries(captured) if value is None else None
     if entries is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tff_fl.slicing.patches import patched
+from tff_fl._internal import attributes
 
 layers = tf.keras.layers
 RANK = "adapter_rank"  # The group of units that all of a model's adapters share.
@@ -56,7 +56,7 @@ class Adapter(tf.keras.layers.Wrapper):
         adapted = self._beside if self._runs_beside else self._within
         parts = zip(self._targets(), self.downs, self.ups, strict=True)
         calls = [(x, "call", functools.partial(adapted, x, x.call, *own)) for x, *own in parts]
-        with patched(*calls):
+        with attributes.replaced(calls):
             return self.layer(inputs, *args, **kwargs)
 
     def changes(self) -> Iterator[tuple[tf.Variable, np.ndarray]]:
@@ -125,13 +125,13 @@ class Adapter(tf.keras.layers.Wrapper):
                 return activation(y + tf.reshape(up(down(flat)), tf.shape(y)))
             return activation(y + up(down(x)))
 
-        with patched((target, "activation", changed)):
+        with attributes.replaced([(target, "activation", changed)]):
             return call(x)
 
     def _within(self, target: Any, call: Callable[..., Any], down: Any, up: Any, x: Any) -> Any:
         kernel = tf.convert_to_tensor(self._kernel(target))
         change = tf.reshape(up(tf.convert_to_tensor(down.kernel)), kernel.shape)
-        with patched((target, KERNELS[type(target)], kernel + change)):
+        with attributes.replaced([(target, KERNELS[type(target)], kernel + change)]):
             return call(x)
 
 

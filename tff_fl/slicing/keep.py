@@ -7,10 +7,9 @@ import numbers
 from collections.abc import Mapping, Set
 from typing import Any
 
-import tensorflow as tf
-
 from tff_fl._internal import keras_state
 from tff_fl._internal.checks import is_integer
+from tff_fl._internal.tensors import eagerly
 from tff_fl.slicing import axes
 from tff_fl.slicing.axes import Counts, Units
 from tff_fl.slicing.layout import Layout, Maker
@@ -134,7 +133,7 @@ def _is_fraction(value: Any) -> bool:
 
 def cost_of(layout: Layout, counts: Counts) -> Cost:
     """Counts what training a narrow model costs. The seeds of later models stay as they were."""
-    with keras_state.initializers_seeded(0), tf.__internal__.eager_context.eager_mode():
+    with keras_state.initializers_seeded(0), eagerly():
         model = layout.build(counts)
     return training_cost([model], model.input)
 

@@ -24,7 +24,7 @@ from tensorflow.python.profiler.internal import flops_registry  # noqa: F401  It
 from tensorflow.python.util import deprecation
 
 from tff_fl._internal import autograph
-from tff_fl._internal.tensors import ops_behind
+from tff_fl._internal.tensors import bytes_of, eagerly, ops_behind
 from tff_fl.slicing.recipes import frozen_ids
 
 _ALL_PASSES = 3  # The backward pass counts as two forward ones, as in FedScale (Lai et al. 2022).
@@ -162,7 +162,7 @@ def cost_as_one_example(
     operations, fixed, outputs, passing = 0, 0, 0, 0
     for model, copies in collections.Counter(models).items():
         trained = [weight for weight in model.trainable_weights if id(weight) not in untrained]
-        with tf.__internal__.eager_context.eager_mode(), deprecation.silence():
+        with eagerly(), deprecation.silence():
             traces = _TRACES.setdefault(model, {}) if untrained else {}
             if (key := repr(batch)) not in traces:
                 traces[key] = autograph.traced(
@@ -185,11 +185,6 @@ def cost_as_one_example(
 
 def _forward(model: Callable[[], Any], x: Any) -> Any:
     return model()(x, training=False)
-
-
-def bytes_of(tensors: Any) -> int:
-    """The size of a nest of tensors, variables or specs. One of unknown shape counts as empty."""
-    return sum((x.shape.num_elements() or 0) * x.dtype.size for x in tf.nest.flatten(tensors))
 
 
 def _runs(

@@ -6,30 +6,19 @@ A new layer in the graph would reorder the model's weights.
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-
-@contextlib.contextmanager
-def patched(*changes: tuple[tf.keras.layers.Layer, str, Any]) -> Iterator[None]:
-    """Within it, each of these layers has the given value under the given name."""
-    with contextlib.ExitStack() as undo:
-        for layer, name, value in changes:
-            if name in (own := vars(layer)):
-                undo.callback(own.update, {name: own[name]})
-            else:
-                undo.callback(own.pop, name)
-            own[name] = value
-        yield
+from tff_fl._internal import attributes
 
 
 def calls_wrapped(
     layers: Sequence[tf.keras.layers.Layer], wrapper: Callable[..., Any]
 ) -> contextlib.AbstractContextManager[None]:
     """Within it, each of these layers computes `wrapper(layer, its own call, inputs)`."""
-    return patched(*((x, "call", functools.partial(wrapper, x, x.call)) for x in layers))
+    return attributes.replaced((x, "call", functools.partial(wrapper, x, x.call)) for x in layers)
 
 
 def replace_call(layer: tf.keras.layers.Layer, call: Callable[..., Any]) -> None:

@@ -13,7 +13,7 @@ from tff_fl import selections
 from tff_fl._internal import autograph, raw_draws, subclasses
 from tff_fl._internal.choices import SELECTIONS
 from tff_fl._internal.seeds import Purpose, stream
-from tff_fl._internal.tensors import ops_behind
+from tff_fl._internal.tensors import eagerly, ops_behind
 from tff_fl.selections.base import ByGroup, Cohort, Selection, SelectionContext
 from tff_fl.slicing import axes
 from tff_fl.slicing.axes import Axis, Chain, Product, Units
@@ -198,7 +198,7 @@ class Chooser:
         counter, model = tf.TensorSpec([], tf.int32), self._layout.recipe.source
         specs = _specs({"state": self.first_state, "rule_states": dict(self.rule_states)})
         specs |= {"round": counter, "client_id": counter, "share": ()}
-        with tf.__internal__.eager_context.eager_mode():
+        with eagerly():
             autograph.traced(trace, specs | {"weights": _specs(list(model.weights))})
         return frozenset(found)
 

@@ -14,6 +14,7 @@ from tff_fl._internal.choices import RECALL, mode_of
 from tff_fl._internal.csv_files import Row
 from tff_fl.client.spec import ModelFn, ModelSpec
 from tff_fl.data import FederatedData, InteractionData, Population
+from tff_fl.data.clients.membership import has_client, has_pooled_test, only_tested
 from tff_fl.evaluation.batch_norm import refreshed
 from tff_fl.evaluation.ranking import Ranker
 from tff_fl.evaluation.scorer import Scorer, batch_size
@@ -21,7 +22,7 @@ from tff_fl.rounds.info import Trained, TrainedPart, Variant, whole_model
 from tff_fl.rounds.personal import Examination
 from tff_fl.training.columns import model_columns, model_vectors
 from tff_fl.training.participants import Participants
-from tff_fl.training.personal import PersonalData, has_client, has_pooled_test, only_tested
+from tff_fl.training.personal import PersonalData
 from tff_fl.training.progress import clients_bar
 
 SERVER = "_server"  # The suffix of a server's model that is partly untrained, and only saved.

@@ -6,12 +6,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from tff_fl._internal.checks import is_integer
 from tff_fl.client.messages import Client
 from tff_fl.data import FederatedData, Population
+from tff_fl.data.clients.membership import has_client, require_client
 from tff_fl.data.clients.population import crossed_halves, without_examples
 from tff_fl.rounds.personal import Examination, PersonalModels
 from tff_fl.training.cohorts import Cohorts, require_feasible_work
@@ -72,35 +71,3 @@ class PersonalData:
                 epochs = self._models.epochs
                 return holder.dataset(id, self._batch_size, seed=self._seed, round=0, epochs=epochs)
         return self._nothing
-
-
-def has_client(population: Population, id: int) -> bool:
-    at = population.ids.searchsorted(id)
-    return bool(at < len(population) and population.ids[at] == id)
-
-
-def has_pooled_test(data: FederatedData) -> bool:
-    return len(data.test) == 1 and not any(
-        has_client(each, data.test.ids[0]) for each in (data.train, data.validation) if each
-    )
-
-
-def only_tested(data: FederatedData) -> int:
-    """How many clients have test examples and no others."""
-    holders = np.concatenate([each.ids for each in (data.train, data.validation) if each])
-    return len(np.setdiff1d(data.test.ids, holders))
-
-
-def client_ids(data: FederatedData) -> np.ndarray:
-    return np.unique(np.concatenate([each.ids for each in _of_clients(data)]))
-
-
-def require_client(data: FederatedData, id: int) -> None:
-    if not (is_integer(id) and any(has_client(each, id) for each in _of_clients(data))):
-        last = client_ids(data)[-1]
-        raise ValueError(f"No client has the id {id!r}. Give a whole number from 0 to {last}.")
-
-
-def _of_clients(data: FederatedData) -> list[Population]:
-    populations = data.train, data.validation, None if has_pooled_test(data) else data.test
-    return [each for each in populations if each]

@@ -10,12 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from tff_fl._internal.choices import NODE_INITS
+from tff_fl._internal.tensors import bytes_of
 from tff_fl.client.finite import all_finite, chosen, zeros_unless
 from tff_fl.client.model import ClientModel, counting_fold
 from tff_fl.client.optimizers import ClientOptimizer
 from tff_fl.client.spec import Delta, ModelSpec, ModelWeights, build_model
 from tff_fl.rounds.server import GRAPH_LIMIT, constants_of
-from tff_fl.slicing.operations import Cost, bytes_of, training_cost
+from tff_fl.slicing.operations import Cost, training_cost
 
 
 class Node(NamedTuple):

@@ -223,6 +223,11 @@ def only(population: Population, is_kept: np.ndarray) -> Population:
     return Population(population._examples, population._names, rows, population._shuffles_by_name)
 
 
+def only_rows(population: Population, is_kept: np.ndarray) -> Population:
+    """Keeps the marked examples, and the clients that have any left."""
+    return Population(population._examples, population._names, population._rows.with_rows(is_kept))
+
+
 def joined(*parts: Population) -> Population:
     """Joins populations of one data set, so that each client has its examples of all of them."""
     rows = np.concatenate([part._rows.rows for part in parts])

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tff_fl._internal import private_api
+from tff_fl._internal.tensors import eagerly
 from tff_fl.client.model import ClientModel, LossHook, assign
 from tff_fl.client.objective import Batch
 from tff_fl.client.spec import Delta, ModelFn, ModelSpec, ModelWeights, Weights
@@ -127,7 +128,7 @@ class Blocks(Units):
             return self.spec.wrap(plan.scale_inputs(plan.submodel(), self.rescale))
 
         def factors() -> list[np.ndarray]:
-            with private_api.eagerly():
+            with eagerly():
                 chosen = self.chosen(tier, self._ones(), 1, 0)
                 scaled = self.spec.view(self.of_tier(tier, self._ones(), chosen))
                 narrow = self.gather(scaled, chosen)
@@ -168,13 +169,13 @@ class Blocks(Units):
 
     def _holders(self, tier: int) -> Delta:
         """How many of the client's blocks have each entry, in shapes that broadcast."""
-        with private_api.eagerly():
+        with eagerly():
             masks = [place().held() for place in self._places(tier)]
             counts = [sum(np.asarray(m, np.int16) for m in x) for x in zip(*masks, strict=True)]
         return self.spec.view(counts, self.spec.delta_specs)
 
     def _factors(self, held: Sequence[Stretches]) -> ModelWeights:
-        with private_api.eagerly():
+        with eagerly():
             factors = blocks.ensemble_factors(self.layout, held, self.rescale)
         return self.spec.view(factors)
 

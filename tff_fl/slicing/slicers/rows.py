@@ -6,9 +6,16 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tff_fl._internal import keras_state, private_api
+from tff_fl._internal import keras_state
 from tff_fl._internal.choices import keep_name
-from tff_fl._internal.tensors import along, of_unknown_length, places_among, summed_at, with_shape
+from tff_fl._internal.tensors import (
+    along,
+    eagerly,
+    of_unknown_length,
+    places_among,
+    summed_at,
+    with_shape,
+)
 from tff_fl.client.held_classes import HeldClasses
 from tff_fl.client.keras_model import KerasModel
 from tff_fl.client.messages import Slice, Upload
@@ -408,7 +415,7 @@ class Rows(Slicer):
         return keyed_model_fn
 
     def trained_models(self, tier: int, narrower: int | None = None) -> list[tf.keras.Model]:
-        with private_api.eagerly(), keras_state.initializers_seeded(0):
+        with eagerly(), keras_state.initializers_seeded(0):
             [model] = self.inner.trained_models(self.inner_tier(tier), narrower)
             if model is self.spec.keras_model:
                 model = build_model(self.spec.model_fn, 0).parts.model

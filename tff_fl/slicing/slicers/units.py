@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tff_fl._internal import autograph, private_api
 from tff_fl._internal.choices import keep_name
-from tff_fl._internal.tensors import with_shape
+from tff_fl._internal.tensors import eagerly, with_shape
 from tff_fl.client import model_checks
 from tff_fl.client.messages import Slice
 from tff_fl.client.slicer import Slicer
@@ -249,7 +249,7 @@ class Units(Slicer):
     def _are_consecutive(self) -> bool:
         if self.chooser.reads:
             return False
-        with private_api.eagerly():
+        with eagerly():
             groups = (units for tier in self.tiers for units in self._units_in(tier, 1).values())
             return all((np.diff(units) == 1).all() for units in groups)
 
@@ -353,7 +353,7 @@ class Units(Slicer):
     @functools.cached_property
     def _first_slices(self) -> list[tuple[list[tf.TensorSpec], Any]]:
         """By tier, the specs of a client's weights in round 1, and their indices."""
-        with private_api.eagerly():
+        with eagerly():
             slices = (self.cut(t, self._ones(), self._units_in(t, 1)) for t in self.tiers)
             return [
                 (
@@ -366,7 +366,7 @@ class Units(Slicer):
     @functools.cached_property
     def _entries_held(self) -> list[list[float]]:
         """By tier and weight. Evenly drawn units and blocks reach all parts of a weight alike."""
-        with private_api.eagerly():
+        with eagerly():
             return [
                 [float(np.sum(mask)) for mask in self.in_use(tier, *part)]
                 for tier, part in enumerate(self._first_slices)
@@ -390,7 +390,7 @@ class Units(Slicer):
 
             return tf.foldl(added, tf.range(1, self._cycle) + 1, held(tf.constant(1)))
 
-        with private_api.eagerly():
+        with eagerly():
             traces = (autograph.traced(functools.partial(counts, tier)) for tier in self.tiers)
             return [list(map(np.asarray, trace())) for trace in traces]
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tff_fl.data import FederatedData
+from tff_fl.data.clients.membership import has_pooled_test
 from tff_fl.data.clients.streams import Draw, stream
 from tff_fl.data.devices import columns_of
 from tff_fl.training.clock.times import Times
-from tff_fl.training.personal import has_pooled_test
 
 FILE = "client_times.csv"
 _QUARTILES = (0.25, 0.5, 0.75)

@@ -15,6 +15,7 @@ import numpy as np
 from tff_fl._internal import behaviour, durable
 from tff_fl.data import FederatedData, Population, Schema
 from tff_fl.data.clients.federated_data import Data, source_digest, with_source
+from tff_fl.data.clients.population import only_rows
 from tff_fl.data.mapped.examples import MappedExamples
 from tff_fl.data.schemas.columns import Column, input_names, scaling_of
 from tff_fl.training.output import folder
@@ -247,7 +248,7 @@ class EarlierRun:
             f"Of {len(is_trained):,} {split} examples, {is_trained.sum():,} are left out, since "
             f"the model of {self.folder} trained on them."
         )
-        changes: dict[str, Any] = {split: _only_rows(getattr(data, split), ~is_trained)}
+        changes: dict[str, Any] = {split: only_rows(getattr(data, split), ~is_trained)}
         fewer = dataclasses.replace(data, notes=(*data.notes, note), **changes)
         source = source_digest(data)
         return with_source(fewer, [source, self.fingerprint], []) if source else fewer
@@ -385,11 +386,6 @@ def _warn_if_tested_on_trained(own: EarlierRun, earlier: EarlierRun, data: Feder
 def _held_out(data: FederatedData) -> dict[str, Population]:
     splits = {"test": data.test, "validation": data.validation}
     return {name: each for name, each in splits.items() if each is not None}
-
-
-def _only_rows(population: Population, is_kept: np.ndarray) -> Population:
-    """The population with only those examples, and without the clients that have none left."""
-    return Population(population._examples, population._names, population._rows.with_rows(is_kept))
 
 
 def _has_secret_cohorts(record: folder.Record) -> bool:
