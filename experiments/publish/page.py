@@ -9,7 +9,7 @@ from pathlib import Path
 from tff_fl._internal.choices import RECALL, TOP
 
 from ..reports.baseline import Baseline, all_baselines
-from ..reports.choice import TIME_TO_TARGET
+from ..reports.choice import ROUNDS_TO_TARGET, TIME_TO_TARGET
 from ..reports.comparison import ByTier, Experiment
 from ..reports.rows import cost_cells, plain_rows, tier_cells
 from ..reports.tables import Verbatim, as_code, markdown_table
@@ -116,6 +116,8 @@ def _score(row: Row) -> str:
         return "diverged"
     if row.get("failed", "0") != "0":
         return "failed"
+    if ROUNDS_TO_TARGET in row:
+        return f"{float(row[ROUNDS_TO_TARGET]):,.0f} rounds"
     if "reached" in row:
         return f"{float(row[TIME_TO_TARGET]):,.0f} s" if TIME_TO_TARGET in row else "not reached"
     names = "accuracy_personal", "accuracy", RECALL
