@@ -38,6 +38,7 @@ CLIENTS = 9
 # At 62 classes, from the papers.
 PARAMETERS = {"2nn": 209_662, "cnn": 1_690_046, "cnn_dropout": 1_206_590}
 PARAMETERS |= {"cnn_wide": 13_048_638, "cnn_batch_norm": 164_830}
+PARAMETERS["2nn_centred"] = PARAMETERS["2nn"]
 RELATIVE_SIZE = {
     "select_2nn_10": 0.11,
     "select_2nn_50": 0.30,
@@ -88,6 +89,7 @@ for selection in "static", "rolling", "pool", "tiers":
     sizes = map(wide_cnn_size, (0.1, 0.25, 0.5, 0.75, 1.0))
     RELATIVE_SIZE[f"ecover_{selection}"] = np.mean(list(sizes))
 RELATIVE_SIZE |= {f"cifar_plain_{width}": normalised_cnn_size(width) for width in (8, 16)}
+RELATIVE_SIZE["longer_plain_cnn"] = RELATIVE_SIZE["cifar_plain_16"]
 RELATIVE_SIZE["cifar_tiers"] = np.mean(list(map(normalised_cnn_size, (8, 16, 32))))
 
 
@@ -307,7 +309,7 @@ def collected(tmp_path, name, accuracies, every, **changes):
         ("select_2nn_200", [0.5, 0.73], 1000, "run to its end"),
         ("select_2nn_200", [0.75], 1000, "not run to its end; stopped after 1,000 of"),
         ("mcmahan_2nn_iid", [0.9, 0.97], 65, "not run to its end; stopped past its target"),
-        ("mcmahan_2nn_iid", [0.9, 0.96], 105, "run to its end"),
+        ("mcmahan_2nn_iid", [0.9, 0.96], 75, "run to its end"),
     ],
 )
 def test_a_collected_run_says_how_far_it_got(name, accuracies, every, status, tmp_path):
@@ -392,3 +394,15 @@ def test_a_published_sweep_replaces_the_earlier_one(tmp_path):
         collect(sweep, tmp_path / "results")
     row = Outcome(BASELINES["full_2nn"], Results(tmp_path / "results")).tuning_row()
     assert row["On validation clients"] == "**0.3 and sqrt: 50.0%**; 1 and none: diverged"
+
+
+@pytest.mark.parametrize(
+    ("column", "score"), [("rounds", "1,440 rounds"), ("simulated_seconds", "1,440 s")]
+)
+def test_a_published_sweep_shows_how_soon_it_reached_its_target(column, score, tmp_path):
+    (sweep := tmp_path / "full_2nn").mkdir()
+    header = f"client_learning_rate,seeds,diverged,reached,{column}_to_target,chosen"
+    (sweep / "sweep.csv").write_text(f"{header}\n0.1,1,0,1,1440.0,yes\n0.3,1,0,0,,no\n")
+    collect(sweep, tmp_path / "results")
+    row = Outcome(BASELINES["full_2nn"], Results(tmp_path / "results")).tuning_row()
+    assert row["On validation clients"] == f"**0.1: {score}**; 0.3: not reached"
