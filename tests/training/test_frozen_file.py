@@ -47,6 +47,21 @@ def test_a_damaged_file_is_mended_from_the_first_state_or_else_refused(tmp_path)
     assert_identical(restored(tmp_path, base=7), state(2))
 
 
+def test_a_checkpoint_that_the_system_fails_to_open_is_not_taken_for_damaged(tmp_path):
+    for done in 1, 2:
+        save(tmp_path, done, base=done)
+    latest = tmp_path / "checkpoints/round_000002.npz"
+    whole = latest.rename(tmp_path / "aside")
+    latest.symlink_to(latest)  # An error that is not of the file's bytes, as a network disk gives.
+    with pytest.raises(OSError, match=latest.name):
+        restored(tmp_path)
+    with pytest.raises(OSError, match=latest.name):
+        save(tmp_path, 3, base=3)
+    whole.replace(latest)
+    (tmp_path / "checkpoints/round_000003.npz").unlink()
+    assert_identical(restored(tmp_path), state(2, base=2))
+
+
 def test_a_kernel_that_changes_has_a_file_for_each_kept_checkpoint(tmp_path):
     for done in range(1, 5):
         save(tmp_path, done, base=done)

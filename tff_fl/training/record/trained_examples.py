@@ -45,11 +45,11 @@ class TrainedExamples:
 
     @classmethod
     def read(cls, path: Path) -> "TrainedExamples | None":
-        """Reads what `write` stored. Returns None if the file is missing or damaged."""
+        """Reads what `write` stored. Returns None if the file is missing or unreadable."""
         try:
             arrays = read_arrays(path) or {}
             return cls(arrays["digests"], arrays["counts"], arrays["clients"], str(arrays["form"]))
-        except (KeyError, PermissionError):
+        except (KeyError, OSError):
             return None
 
     def write(self, path: Path) -> None:
