@@ -219,13 +219,12 @@ def examples_in_round(size: int, batch_size: int, epochs: int, steps: int | None
 
 def only(population: Population, is_kept: np.ndarray) -> Population:
     """Keeps the clients whose ids are marked, under the same ids."""
-    rows = population._rows.only(is_kept)
-    return Population(population._examples, population._names, rows, population._shuffles_by_name)
+    return _regrouped(population, population._rows.only(is_kept))
 
 
 def only_rows(population: Population, is_kept: np.ndarray) -> Population:
     """Keeps the marked examples, and the clients that have any left."""
-    return Population(population._examples, population._names, population._rows.with_rows(is_kept))
+    return _regrouped(population, population._rows.with_rows(is_kept))
 
 
 def joined(*parts: Population) -> Population:
@@ -233,7 +232,11 @@ def joined(*parts: Population) -> Population:
     rows = np.concatenate([part._rows.rows for part in parts])
     owners = np.concatenate([part.ids.repeat(part._rows.sizes()) for part in parts])
     groups = Groups.by_owner(rows, owners, int(owners.max()) + 1)
-    return Population(parts[0]._examples, parts[0]._names, groups.only(groups.sizes() > 0))
+    return _regrouped(parts[0], groups.only(groups.sizes() > 0))
+
+
+def _regrouped(population: Population, rows: Groups) -> Population:
+    return Population(population._examples, population._names, rows, population._shuffles_by_name)
 
 
 def with_named_batches(population: Population, like: Mapping[str, Any]) -> Population:
