@@ -56,7 +56,7 @@ class Tiering:
         if self._lowest is not None and not (self._shares or self._file):
             raise ValueError("--lowest_tier needs to know the tiers: add --tier_shares.")
         rules = options.applied.get("rule", [])
-        if self._lowest and any(part.spec.target == "attack" for part in rules):
+        if self._lowest and any(getattr(part.target, "forges_updates", False) for part in rules):
             raise ValueError(
                 "--lowest_tier leaves gaps in the clients' ids, so an attack's share of them would "
                 "not hold. Leave out the one or the other."

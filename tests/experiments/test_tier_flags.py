@@ -29,6 +29,10 @@ TIERS = ["--keep=0.25", "--keep=1.0"]
         ([*TIERS, "--clients_per_tier=4,3.5"], "a whole number for each tier"),
         (["--algorithm=fed_avg", "--lowest_tier=1"], "add --tier_shares"),
         (["--tier_shares=0.5,0.5", "--lowest_tier=1", "--rule=attack"], "would not hold"),
+        (
+            ["--tier_shares=.5,.5", "--lowest_tier=1", "--rule=tff_fl.rules:Attack"],
+            "would not hold",
+        ),
         (["--algorithm=fed_avg", "--tier_layers=logits"], "--tier_layers has no effect"),
         (["--algorithm=gossip", "--flip_images"], "--flip_images has no effect"),
         (["--algorithm=fed_sgd", "--running_mean=0.9"], "--running_mean has no effect"),
