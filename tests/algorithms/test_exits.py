@@ -84,6 +84,23 @@ def test_rounds_and_bytes_equal_plain_keras(request, runtime, strength):
 
 
 @pytest.mark.slow
+def test_the_last_layer_of_a_tier_is_its_deepest_exit(local):
+    process = build(train_layers=tff_fl.train_layers.Last(1))
+    start, model = process.initialize(), with_exits()
+    for id in range(3):
+        start.global_model_weights.assign_weights_to(model)
+        own = tf.keras.Model(model.input, model.layers[-1].input[id])
+        head, client = own.layers[-1].trainable_weights, p.client(id, *p.examples(id, 9))
+        for x, y in client.data:
+            with tf.GradientTape() as tape:
+                loss = LOSS(y, own(x, training=True))
+            for weight, gradient in zip(head, tape.gradient(loss, head), strict=True):
+                weight.assign_sub(0.3 * gradient)
+        found = process.next(start, [client]).state.global_model_weights.trainable
+        p.assert_close(found, model.trainable_weights)
+
+
+@pytest.mark.slow
 def test_fed_buff_a_robust_mean_and_a_state_on_clients_work_on_exits_and_widths(local):
     options = {"keep": [0.5, 0.75, 1.0], "client_weighting": "uniform"}
     expected = p.train(build(**options), p.cohort(SIZES), 2)[0].global_model_weights.trainable
