@@ -288,6 +288,17 @@ def test_the_results_page_is_current():
     assert all((DOCS / figure).exists() for figure in re.findall(r"\((figures/.*?)\)", text))
 
 
+def test_the_readmes_headline_figures_are_those_of_the_results():
+    results = (DOCS / "results.md").read_text("utf-8")
+    pairs = [("topics_keys", "topics_plain"), ("places_keys", "places_plain")]
+    pairs += [("best_2nn_10", "reshaped_2nn_10")]
+    rows = re.findall(r"^\| \[.*docs/results.md.*", (ROOT / "README.md").read_text("utf-8"), re.M)
+    for row, names in zip(rows, pairs, strict=True):
+        for figure, name in zip(re.findall(r"([\d.]+)%", row), names, strict=True):
+            shown = re.search(rf"^\| `{name}` \|.*?\|.*?\| ([\d.]+)", results, re.M)
+            assert float(figure) == pytest.approx(float(shown[1]), abs=0.051), name
+
+
 def collect(run, folder):
     Results(folder).add(run)
 
