@@ -23,10 +23,11 @@ from .tasks.model_fns import predictor_fn
 if TYPE_CHECKING:
     from tff_fl.data import FederatedData
 
-_CNNS = "cnn", "cnn_batch_norm", "cnn_centred", "cnn_dropout", "cnn_wide", "cnn_wide_torch"
+_SCALING_CNNS = "cnn_centred", "cnn_centred_keras", "cnn_wide", "cnn_wide_torch"
+_CNNS = sorted(["cnn", "cnn_batch_norm", "cnn_dropout", *_SCALING_CNNS])
 MODELS = {name: name for name in (*_CNNS, "mlp", "resnet18", "resnet20_strided", "resnet34")}
 MODELS |= {"2nn": "two_nn", "2nn_centred": "two_nn_centred"}
-_SCALING_PIXELS = "2nn_centred", "cnn_centred", "cnn_wide", "cnn_wide_torch"
+_SCALING_PIXELS = "2nn_centred", *_SCALING_CNNS
 _NAMED_DATA = ", ".join(["digits", "emnist", *KERAS_DATA])
 _CHOICES = f"{', '.join(MODELS)}, module:factory, a .keras file"
 GROUPS = {

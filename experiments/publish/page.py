@@ -40,6 +40,7 @@ class Outcome:
         self.experiment = Experiment.as_published(baseline, runs)
         self.rounds = runs[0].rounds if runs else 0
         self._reached = bool(runs) and len(self.experiment.rounds_to_target()) == len(runs)
+        self._counts_rounds = self._reached and "Last rounds" not in baseline.facts
 
     def status(self) -> str:
         part = f"{self.rounds:,} of {self.baseline.total_rounds:,} rounds"
@@ -51,11 +52,10 @@ class Outcome:
 
     def row(self, tiers: ByTier) -> dict[str, str]:
         experiment, total = self.experiment, self.baseline.total_rounds
-        counts_rounds = experiment.target is not None and "Last rounds" not in self.baseline.facts
         score = f"Recall@{TOP}" if RECALL in experiment.metric else "Accuracy"
         row = {"Flag file": Verbatim(self.baseline.name), "Rounds run": "not run", "Seeds": ""}
         row |= {"Rounds to target": "", "Simulated time to target": "", score: self._result()}
-        row |= {each.baseline.variant: each._result_or_status() for each in self._variants}
+        row |= {each.baseline.variant: each._as_variant() for each in self._variants}
         row |= {title: self._over_clients(name) for title, name in _OVER_CLIENTS.items()}
         row |= tier_cells(tiers, experiment if self.rounds else None)
         row |= {"Paper": self.baseline.facts.get("Published", "")}
@@ -65,12 +65,14 @@ class Outcome:
             "Rounds run": f"{self.rounds:,}" + (f" of {total:,}" if self.rounds < total else ""),
             "Seeds": str(len(experiment.runs)),
             "Rounds to target": experiment.time_to_target(),
-            score: self._diverged() if counts_rounds and self._reached else row[score],
+            score: self._diverged() if self._counts_rounds else row[score],
             "Simulated time to target": experiment.simulated_time_to_target(),
             **cost_cells(experiment.costs()),
         }
 
-    def _result_or_status(self) -> str:
+    def _as_variant(self) -> str:
+        if self._counts_rounds and not self._diverged():
+            return self.experiment.time_to_target()
         is_cut_short = 0 < self.rounds < self.baseline.total_rounds
         return self.status() if is_cut_short else self._result() or self.status()
 

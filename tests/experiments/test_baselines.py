@@ -26,8 +26,8 @@ BASELINES = {baseline.name: baseline for baseline in all_baselines()}
 # One baseline of each shape trains. The others differ from them only in their flags' values.
 TRAINED = """
 best_2nn_10 cifar_tiers clock_auto clock_fed_buff compression_top_k drift_power_of_choice
-drift_scaffold ecover_plain mcmahan_2nn_sgd_non_iid personal_alone personal_local_head
-private_2_submodel reddi_fed_yogi robust_median tiers_middle
+drift_scaffold ecover_plain mcmahan_2nn_sgd_non_iid mcmahan_cnn_iid personal_alone
+personal_local_head private_2_submodel reddi_fed_yogi robust_median tiers_middle
 """.split()  # noqa: SIM905
 PRETRAINED = [name for name in BASELINES if name.startswith("adapters")]
 # These train a small model with the same layer names, since theirs takes a minute to trace.
@@ -38,7 +38,7 @@ CLIENTS = 9
 # At 62 classes, from the papers.
 PARAMETERS = {"2nn": 209_662, "cnn": 1_690_046, "cnn_dropout": 1_206_590}
 PARAMETERS |= {"cnn_wide": 13_048_638, "cnn_batch_norm": 164_830}
-PARAMETERS["2nn_centred"] = PARAMETERS["2nn"]
+PARAMETERS |= {"2nn_centred": PARAMETERS["2nn"], "cnn_centred_keras": PARAMETERS["cnn"]}
 RELATIVE_SIZE = {
     "select_2nn_10": 0.11,
     "select_2nn_50": 0.30,
@@ -77,7 +77,8 @@ SENT["personal_alone"] = 0
 
 def wide_cnn_size(keep):
     a, b, c = (round(keep * width) for width in (64, 128, 2048))
-    return (10 * a + (9 * a + 1) * b + (49 * b + 1) * c + (c + 1) * 62) / PARAMETERS["cnn_wide"]
+    weights = 10 * a + (9 * a + 1) * b + (49 * b + 1) * c + (c + 1) * 62
+    return weights / PARAMETERS["cnn_wide"]
 
 
 def normalised_cnn_size(w):
@@ -361,6 +362,16 @@ def test_a_variant_is_collected_into_a_column_of_its_own(tmp_path):
     collect(run, tmp_path / "results")
     row = Outcome(baseline, Results(tmp_path / "results")).row(ByTier([]))
     assert row["With flipped signs"] == "30.00 ± 0.00%"
+
+
+def test_a_variant_shows_its_rounds_to_the_target_or_else_its_accuracy(tmp_path):
+    baseline = BASELINES["mcmahan_cnn_iid"]
+    for each, last in zip(baseline.variants, [0.995, 0.98], strict=True):
+        accuracies = [0.5] * 9 + [last] * 27
+        run = write_run(tmp_path / f"{last}", accuracies, flags=each.flags, examples=60_000)
+        collect(run, tmp_path / "results")
+    row = Outcome(baseline, Results(tmp_path / "results")).row(ByTier([]))
+    assert [row[each.variant] for each in baseline.variants] == ["10 to 99%", "98.00%"]
 
 
 def test_a_plain_baseline_must_have_its_tiers_share_of_the_data(tmp_path):

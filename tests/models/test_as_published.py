@@ -12,6 +12,7 @@ SHAPE = 12, 12, 1
     [
         (models.two_nn_centred, models.two_nn, -0.5),
         (models.cnn_centred, models.cnn, -0.5),
+        (models.cnn_centred_keras, models.cnn, -0.5),
         (models.cnn_wide_torch, models.cnn_wide, 0),
     ],
 )
@@ -28,6 +29,13 @@ def test_the_tutorials_kernels_are_normal_within_two_deviations():
     for kernel in weights[::2]:
         assert stats.kstest(kernel.ravel(), stats.truncnorm(-2, 2, scale=0.1).cdf).pvalue > 1e-9
     assert not any(bias.any() for bias in weights[1::2])
+
+
+def test_keras_kernels_are_uniform_by_their_inputs_and_outputs():
+    for kernel in models.cnn_centred_keras(SHAPE, 10).get_weights()[::2]:
+        fans = np.prod(kernel.shape[:-2]) * sum(kernel.shape[-2:])
+        scaled = kernel.ravel()[:10_000] * np.sqrt(fans / 6)
+        assert stats.kstest(scaled, stats.uniform(-1, 2).cdf).pvalue > 1e-9
 
 
 def test_pytorchs_kernels_and_biases_are_uniform_by_their_inputs():

@@ -4,7 +4,12 @@ Classifiers give logits, and every hidden layer has a stable name.
 """
 
 from tff_fl.models.adapters import add_adapters, merge_adapters
-from tff_fl.models.as_published import cnn_centred, cnn_wide_torch, two_nn_centred
+from tff_fl.models.as_published import (
+    cnn_centred,
+    cnn_centred_keras,
+    cnn_wide_torch,
+    two_nn_centred,
+)
 from tff_fl.models.conversion import as_tf_keras, assign_weights
 from tff_fl.models.exits import add_exits, separable_head, shorten
 from tff_fl.models.factories import (
@@ -33,6 +38,7 @@ __all__ = [
     "cnn",
     "cnn_batch_norm",
     "cnn_centred",
+    "cnn_centred_keras",
     "cnn_dropout",
     "cnn_wide",
     "cnn_wide_torch",

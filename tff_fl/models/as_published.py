@@ -9,11 +9,15 @@ import tensorflow as tf
 from tff_fl.models.factories import cnn, cnn_wide, two_nn
 
 initializers, layers = tf.keras.initializers, tf.keras.layers
+# A config, so that each layer gets an initializer of its own: a shared one repeats its numbers.
+_TUTORIALS_WEIGHTS = {
+    "kernel_initializer": {"class_name": "TruncatedNormal", "config": {"stddev": 0.1}}
+}
 
 
 def two_nn_centred(input_shape: Sequence[int], num_classes: int) -> tf.keras.Model:
     """`two_nn`, with the pixels and the initial weights of `cnn_centred`."""
-    return _centred(two_nn(input_shape, num_classes))
+    return _centred(two_nn(input_shape, num_classes), _TUTORIALS_WEIGHTS)
 
 
 def cnn_centred(input_shape: Sequence[int], num_classes: int) -> tf.keras.Model:
@@ -21,7 +25,12 @@ def cnn_centred(input_shape: Sequence[int], num_classes: int) -> tf.keras.Model:
 
     It maps pixels to -0.5..0.5, and draws its kernels from a truncated normal of deviation 0.1.
     """
-    return _centred(cnn(input_shape, num_classes))
+    return _centred(cnn(input_shape, num_classes), _TUTORIALS_WEIGHTS)
+
+
+def cnn_centred_keras(input_shape: Sequence[int], num_classes: int) -> tf.keras.Model:
+    """`cnn` with the pixels of `cnn_centred`, and with Keras's initial weights."""
+    return _centred(cnn(input_shape, num_classes), {})
 
 
 def cnn_wide_torch(input_shape: Sequence[int], num_classes: int) -> tf.keras.Model:
@@ -35,11 +44,8 @@ def cnn_wide_torch(input_shape: Sequence[int], num_classes: int) -> tf.keras.Mod
     return _redrawn(cnn_wide(input_shape, num_classes), uniform)
 
 
-def _centred(model: tf.keras.Model) -> tf.keras.Model:
-    centre = layers.Rescaling(1, -0.5, name="centre")
-    return _redrawn(
-        model, lambda _: {"kernel_initializer": initializers.TruncatedNormal(stddev=0.1)}, centre
-    )
+def _centred(model: tf.keras.Model, weights: dict[str, Any]) -> tf.keras.Model:
+    return _redrawn(model, lambda _: weights, layers.Rescaling(1, -0.5, name="centre"))
 
 
 def _redrawn(
