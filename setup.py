@@ -20,6 +20,7 @@ DECLARED_STACK = [
     "ml-dtypes==0.2.*",
     "numpy~=1.25",
     "portpicker~=1.6",
+    "pyarrow<26",  # Not TFF's. From 26 on it fails to import beside NumPy 1, and does not tell pip.
     "scipy~=1.9.3",
     "tensorflow==2.14.*",
     "tensorflow-model-optimization==0.7.5",
