@@ -37,7 +37,7 @@ OF_EMNIST = {name: each for name, each in BASELINES.items() if "Binary" not in e
 CLIENTS = 9
 # At 62 classes, from the papers.
 PARAMETERS = {"2nn": 209_662, "cnn": 1_690_046, "cnn_dropout": 1_206_590}
-PARAMETERS |= {"cnn_wide": 13_048_638, "cnn_batch_norm": 164_830}
+PARAMETERS |= {"cnn_wide_torch": 13_048_638, "cnn_batch_norm": 164_830}
 PARAMETERS |= {"2nn_centred": PARAMETERS["2nn"], "cnn_centred_keras": PARAMETERS["cnn"]}
 RELATIVE_SIZE = {
     "select_2nn_10": 0.11,
@@ -78,7 +78,7 @@ SENT["personal_alone"] = 0
 def wide_cnn_size(keep):
     a, b, c = (round(keep * width) for width in (64, 128, 2048))
     weights = 10 * a + (9 * a + 1) * b + (49 * b + 1) * c + (c + 1) * 62
-    return weights / PARAMETERS["cnn_wide"]
+    return weights / PARAMETERS["cnn_wide_torch"]
 
 
 def normalised_cnn_size(w):
