@@ -119,7 +119,7 @@ class Sweep:
         if metric and has_own_columns:
             higher_is_better(metric, mode)
         rules = (part for run in runs for part in run.applied.get("rule", ()))
-        if len({str(part) for part in rules if part.target.__name__ == "Ditto"}) > 1:
+        if len({str(part) for part in rules if _is_ditto(part.target)}) > 1:
             raise ValueError(
                 "A sweep cannot choose Ditto's strength: validation clients never train, so they "
                 "have no personal model for it to act on. Pass --nochoose, and report every "
@@ -248,6 +248,12 @@ def _column_and_specs(options: Options) -> tuple[str | None, list[str]]:
             "on nothing else. Give one such as validation_loss."
         )
     return columns[-1] if columns else None, specs
+
+
+def _is_ditto(target: Any) -> bool:
+    from tff_fl.rules import Ditto
+
+    return isinstance(target, type) and issubclass(target, Ditto)
 
 
 def _seeds(options: Options) -> list[int]:

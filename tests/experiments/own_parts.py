@@ -35,6 +35,10 @@ class EveryType(ScaledSteps):
     kind: Literal["flip", "noise"] = "flip"
 
 
+class Tethered(tff_fl.rules.Ditto):
+    pass
+
+
 @dataclasses.dataclass(frozen=True)
 class FromUnit(tff_fl.Selection):
     first: int = 0

@@ -257,6 +257,7 @@ def test_every_value_gets_a_folder_of_its_own():
         (["--grid=keep=0.5,1", HELD_OUT, "--soonest_to=0.8", "--last_rounds=5"], "Leave out"),
         (["--rule=ditto", "--grid=ditto.strength=1,2", HELD_OUT], "cannot choose Ditto"),
         (["--grid=rule=ditto;ditto,strength=2", HELD_OUT], "cannot choose Ditto"),
+        ([f"--rule={PARTS}:Tethered", "--grid=tethered.strength=1,2", HELD_OUT], "choose Ditto"),
         (["--grid=class_weights=none,even", HELD_OUT], "Give balanced"),
         (["--grid=seed=0,1"], "Use --seeds"),
         (["--seeds=0,0"], "whole numbers that differ"),
