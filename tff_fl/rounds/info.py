@@ -153,6 +153,7 @@ def info_of(process: Process) -> ProcessInfo | None:
     """The process's own info, or that of the process whose methods it is made of."""
 
     def carried(part: Any) -> ProcessInfo | None:
+        # A wrapper may borrow the methods alone, and must still be seeded, counted and checked.
         info = getattr(getattr(part, "__self__", part), "info", None)
         return info if isinstance(info, ProcessInfo) else None
 
